@@ -48,30 +48,48 @@ def compile_for(target: GPUTarget, launch: Launch) -> Any:
     return compiled
 
 
+def product_loops(compiled: Any) -> list[tuple[list[str], list[str]]]:
+    """Each loop of the machine code that uses Hopper's tensor cores, and the lines before it."""
+    if "wgmma" not in compiled.asm.get("ptx", ""):
+        return []
+    lines, labels, loops = compiled.asm["sass"].splitlines(), {}, []
+    for number, line in enumerate(lines):
+        if label := re.match(r"(LBB\d+):", line):
+            labels[label[1]] = number
+        elif (jump := re.search(r"@\S+ BRA (LBB\d+)", line)) and jump[1] in labels:
+            loops.append((lines[labels[jump[1]] : number], lines[: labels[jump[1]]]))
+    return [(body, before) for body, before in loops if any("HGMMA" in x for x in body)]
+
+
+def spills_in_a_step(compiled: Any) -> bool:
+    """Whether a loop over keys or queries, as against one over jobs or heads, uses the stack."""
+    loops = [(len(lead), len(lead + body), body) for body, lead in product_loops(compiled)]
+    return any(
+        re.search(r"\b(STL|LDL)\b", "\n".join(body))
+        for first, end, body in loops
+        if not any(first <= inner[0] and inner[1] < end for inner in loops)
+    )
+
+
 def loses_an_operand(compiled: Any) -> bool:
     """Whether ptxas wrote over a left operand that is loaded once and used in each step.
 
     The one in Triton 3.6 can give its registers to the weights, and the result is silently wrong.
     """
-    if "wgmma" not in compiled.asm.get("ptx", ""):
-        return False
-    loaded: set[str] = set()  # registers whose last writer was a load from shared memory
-    at_label: dict[str, tuple[int, set[str]]] = {}
-    lines = compiled.asm["sass"].splitlines()
-    for number, line in enumerate(lines):
-        if label := re.match(r"(LBB\d+):", line):
-            at_label[label[1]] = number, set(loaded)
-        elif load := re.search(r"LDSM\S* (R\d+)", line):
-            loaded.add(load[1])
-        elif rounded := re.search(r"F2FP\S* (R\d+)", line):
-            loaded.discard(rounded[1])
-        elif (jump := re.search(r"@\S+ BRA (LBB\d+)", line)) and jump[1] in at_label:
-            start, before = at_label[jump[1]]
-            body = "\n".join(lines[start:number])
-            operands = set(re.findall(r"HGMMA\S* R\d+, (R\d+), gdesc\[\w+\], RZ", body))
-            if operands & before - loaded - set(re.findall(r"LDSM\S* (R\d+)", body)):
-                return True
+    for body, before in product_loops(compiled):
+        loaded = _loaded(before)
+        operands = set(re.findall(r"HGMMA\S* R\d+, (R\d+), gdesc\[\w+\], RZ", "\n".join(body)))
+        reloaded = set(re.findall(r"LDSM\S* (R\d+)", "\n".join(body)))
+        if operands & loaded - _loaded(before + body) - reloaded:
+            return True
     return False
+
+
+def _loaded(lines: list[str]) -> set[str]:
+    """The registers that a load from shared memory wrote, and no rounding has written since."""
+    writers = re.findall(r"(LDSM|F2FP)\S* (R\d+)", "\n".join(lines))
+    last = {register: instruction for instruction, register in writers}
+    return {register for register, instruction in last.items() if instruction == "LDSM"}
 
 
 def resources(compiled: Any) -> Resources:

@@ -43,6 +43,7 @@ CASES = {
     "padding between": (dict(lengths=[48], blocks=[0, -1, 2]), [23.5]),
     "block past the length": (dict(lengths=[40], blocks=[5, 0, 1]), [15.5]),
     "wraps int32 when multiplied": (dict(lengths=[48], blocks=[0, 2**28 + 2]), [7.5]),
+    "wraps int64 when multiplied": (dict(lengths=[48], blocks=[0, 2**60 + 2]), [7.5]),
     "wraps int32 when cast": (dict(lengths=[48], blocks=[0, 2**32 + 2, 2 - 2**32]), [7.5]),
     "NaN past the length": (dict(lengths=[13], poison=slice(13, None)), [6]),
     "NaN in an unlisted block": (dict(lengths=[48], blocks=[2, 0], poison=slice(16, 32)), [23.5]),

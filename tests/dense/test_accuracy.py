@@ -31,6 +31,15 @@ def test_bands(device, each_kernel, queries, keys, window):
     both_ways(*inputs(device, queries, keys, heads=(1, 1)), window=window)
 
 
+@pytest.mark.parametrize("side", [125, 126, 127, 128])
+def test_a_window_whose_edge_is_beside_a_step_edge(device, each_kernel, side):
+    both_ways(*inputs(device, 256, 256, heads=(1, 1)), window=(side, side))
+
+
+def test_channels_that_are_not_contiguous(device):
+    both_ways(*[x.repeat_interleave(2, 3)[..., ::2] for x in inputs(device, 20, 30)])
+
+
 @pytest.mark.parametrize(("size", "value_size"), [(128, 128), (128, 64)])
 def test_common_head_sizes(device, each_kernel, size, value_size):
     both_ways(*inputs(device, size=size, value_size=value_size, dtype=torch.bfloat16), causal=True)

@@ -19,18 +19,6 @@ def draw_budget(case):
     )
 
 
-def check_scores(q, summaries, lengths, starts):
-    try:
-        check(sa.score_blocks, q, summaries, lengths, starts=starts)
-    except AssertionError:
-        if summaries.data.shape[3] == 2:
-            raise
-        # A known miss of the rule, which the API reference describes. It must stay this small.
-        exact = references(sa.score_blocks, q, summaries, lengths, starts=starts)[0]
-        found = sa.score_blocks(q, summaries, lengths, starts=starts)
-        torch.testing.assert_close(found.double(), exact, rtol=0, atol=1e-6)
-
-
 @random_cases
 def test_summaries_and_scores(case):
     batch, key_heads = case.choice("B", [2, 1, 0]), case.choice("Hk", [1, 2])
@@ -52,7 +40,7 @@ def test_summaries_and_scores(case):
     heads = key_heads * case.compiled("group", [4, 1, 7, 33])
     q = case.floats("q", (batch, *case.compiled("T", [(), (3,)]), heads, sizes[0]), dtype)
     with guarded(q, summaries.data, lengths):
-        check_scores(q, summaries, lengths, starts=where.get("starts"))
+        check(sa.score_blocks, q, summaries, lengths, starts=where.get("starts"))
 
 
 @random_cases

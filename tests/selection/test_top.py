@@ -5,6 +5,7 @@ import torch
 
 import sparse_attn as sa
 from sparse_attn.testing import assert_accurate, random_qkv, references
+from tests.fuzz.guards import guarded
 
 INF, NAN = math.inf, math.nan
 FREE = dict(first=0, recent=0)
@@ -33,7 +34,8 @@ def test_known_lists(device, kernel_and_reference, case):
     scores, tokens, budget, options, expected = case
     scores = torch.tensor([[scores]], dtype=torch.float32, device=device)
     lengths = torch.tensor([tokens], device=device)
-    found = sa.top_blocks(scores, lengths, budget, block_size=4, **options)
+    with guarded(scores, lengths):
+        found = sa.top_blocks(scores, lengths, budget, block_size=4, **options)
     width = found.blocks.shape[2]
     assert found.blocks.tolist() == [[expected + [-1] * (width - len(expected))]]
     assert found.counts.tolist() == [len(expected)]

@@ -34,8 +34,9 @@ class Device:
         return self.capability >= 89
 
     @property
-    def has_tma(self) -> bool:
-        return self.capability >= 90
+    def uses_tma(self) -> bool:
+        """Whether to copy boxes with it. An sm_120 could, but its kernels would then spill."""
+        return 90 <= self.capability < 120
 
     @property
     def has_dependent_launch(self) -> bool:

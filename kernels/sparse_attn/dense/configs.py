@@ -11,7 +11,7 @@ LARGE_MEMORY = {  # 227 KiB for a program: H100, B200
 }
 SMALL_MEMORY = {  # 99 KiB or more: A100, RTX 30 to 50 series, L4
     64: Configs(Config(128, 64, 8, 3), Config(64, 64, 4, 2), Config(64, 32, 4, 2)),
-    128: Configs(Config(128, 64, 8, 2), Config(64, 32, 4, 2), Config(64, 32, 8, 2)),
+    128: Configs(Config(128, 64, 8, 2), Config(64, 32, 4, 2), Config(64, 16, 4, 2)),
     256: Configs(Config(64, 32, 4, 2), Config(32, 32, 4, 1), Config(32, 32, 4, 1)),
 }
 COMPACT = {  # for short sequences, and where a bias or dropout needs the room

@@ -16,6 +16,7 @@ from sparse_attn.core.tma import plane_number
 from sparse_attn.dense.walk import find_tile, keys_seen
 from sparse_attn.hopper.copies import copy_box
 from sparse_attn.hopper.pipeline import run_pipeline
+from sparse_attn.hopper.registers import past
 
 
 class Work(NamedTuple):
@@ -56,13 +57,13 @@ def fetch_keys(source, work, corner, step, slot, barrier, SHAPE: gl.constexpr):
 @gluon.jit
 def mask(scores, lanes, problem, work, corner, step, IS_FIRST: gl.constexpr, SHAPE: gl.constexpr):
     scores = modify(scores, problem[1], work.batch, work.head, 0, SHAPE.precise)[0]
-    queries, keys = work.first_query + lanes[0], lanes[1][None, :]
+    queries = work.first_query + lanes[0]
     if IS_FIRST:
         last = queries + work.sequence.after - corner
-        scores = gl.where(keys <= last[:, None], scores, HIDDEN)
+        scores = gl.where(past(lanes[1], last) <= 0, scores, HIDDEN)
     if corner < gl.maximum(work.first_key, work.first_query + SHAPE.own - 1 - work.sequence.before):
         first = gl.maximum(work.first_key, queries - work.sequence.before) - corner
-        scores = gl.where(keys >= first[:, None], scores, HIDDEN)
+        scores = gl.where(past(lanes[1], first) >= 0, scores, HIDDEN)
     return scores
 
 

@@ -54,14 +54,3 @@ def read(board, ring, turn):
     """Consumer: wait for the next job."""
     take(ring, turn)
     return gl.max(board.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
-
-
-@gluon.jit
-def uniform(number):
-    """The same number, in a form that ptxas knows to be the same in all of a warp's threads.
-
-    A loop that it bounds then counts in uniform registers, from which the tensor cores take their
-    addresses. Otherwise those are moved there at every step, just when a product should start.
-    """
-    maximum: gl.constexpr = "redux.sync.max.s32 $0, $1, -1;"
-    return gl.inline_asm_elementwise(maximum, "=r,r", [number], gl.int32, is_pure=False, pack=1)

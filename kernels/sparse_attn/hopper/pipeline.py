@@ -30,8 +30,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from sparse_attn.core.softmax import HIDDEN, State, finish, weigh
 from sparse_attn.core.views import entry, reveal, row_starts
 from sparse_attn.hopper import support
-from sparse_attn.hopper.jobs import draw, make_board, post, read, uniform
+from sparse_attn.hopper.jobs import draw, make_board, post, read
 from sparse_attn.hopper.layouts import WIDE, operand_layout, product_layout, row_addresses
+from sparse_attn.hopper.registers import uniform
 from sparse_attn.hopper.ring import barriers, claim, make_ring, release, take
 
 ROWS = gl.constexpr(support.QUERIES // 2)

@@ -10,7 +10,7 @@ from torch import Tensor
 from sparse_attn.core.caches import live_tokens
 from sparse_attn.core.device import Device
 from sparse_attn.core.launch import Launch, ceil_div, early_start, power_of_two, take_turn
-from sparse_attn.core.numerics import dot, round_to
+from sparse_attn.core.numerics import column_sums, dot, round_to
 from sparse_attn.core.softmax import HIDDEN, LOG2_E, empty_state, weigh
 from sparse_attn.core.views import entry, load_rows, table, view
 from sparse_attn.selection.summaries import Summaries
@@ -26,6 +26,7 @@ class Shape(NamedTuple):
     rows: int  # heads for one program; the whole group, except in a product
     block_size: int
     chunk: int  # blocks for one program, or for one step
+    widens: bool  # means go to fp32, because rounding the queries to their dtype could lose bits
     early: bool
 
 
@@ -73,7 +74,7 @@ def score_summaries(
         high = load_rows(highs, batch, key_head, numbers, live, SHAPE.size)
     queries, heads, real = mean_queries(q, batch, key_head, tile, tokens, SHAPE)
     if highs is None:
-        if q.data.dtype.element_ty != low.dtype:  # rounding the queries to it could lose bits
+        if SHAPE.widens:
             low = low.to(tl.float32)
         logits = tl.where(live[None], dot(round_to(queries, low.dtype), low.T) * scale, HIDDEN)
         addresses = entry(out, (batch, heads[:, None], numbers[None]))
@@ -98,12 +99,14 @@ def vote(logits, out, lengths, starts, key_heads, blocks, SHAPE: tl.constexpr):
         numbers = (first + steps)[None]
         tile = tl.load(entry(logits, (batch, heads, numbers)), real & (numbers < count), HIDDEN)
         weights, decay, row_max, row_sum = weigh(row_max, row_sum, tile, LOG2_E)
-    log_sum = row_max + tl.log2(tl.where(row_sum > 0, row_sum, 1.0) * SHAPE.group)
-    shift = tl.where(row_sum > 0, log_sum, 0.0)[:, None]
+    shift = tl.where(row_sum > 0, row_max, 0.0)[:, None]
+    total = tl.where(row_sum > 0, row_sum, 1.0)[:, None]
     for first in range(0, blocks, SHAPE.chunk):
         numbers = (first + steps)[None]
         tile = tl.load(entry(logits, (batch, heads, numbers)), real & (numbers < count), HIDDEN)
-        votes = tl.where(numbers < count, tl.sum(tl.exp2(tile * LOG2_E - shift), 0)[None], HIDDEN)
+        shares = tl.div_rn(tl.exp2(tile * LOG2_E - shift), total)
+        mean = tl.div_rn(column_sums(shares), 1.0 * SHAPE.group)
+        votes = tl.where(numbers < count, mean[None], HIDDEN)
         tl.store(entry(out, (batch, key_head, numbers)), votes, mask=numbers < blocks)
 
 
@@ -123,9 +126,10 @@ def plan_scores(
     batch, key_heads, blocks, parts, size = data.shape
     group, early, is_pooled = q.shape[2] // key_heads, device.has_dependent_launch, parts == 1
     room = CHUNK_BYTES // 8 if device.is_cramped else CHUNK_BYTES
-    item = 4 if is_pooled and q.dtype != data.dtype else data.element_size()
+    widens = is_pooled and q.dtype != data.dtype
+    item = 4 if widens else data.element_size()
     chunk = max(16, room // (parts * max(64, power_of_two(size)) * item))
-    shape = Shape(size, group, power_of_two(group), block_size, chunk, early)
+    shape = Shape(size, group, power_of_two(group), block_size, chunk, widens, early)
     rows, ends = POOLED_ROWS if is_pooled else shape.rows, (table(lengths), table(starts))
     args = (
         view(q.transpose(1, 2)), view(data[:, :, :, 0]),

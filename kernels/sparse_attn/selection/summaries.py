@@ -10,6 +10,7 @@ from sparse_attn.core.caches import capacity_of, live_tokens, page_numbers, page
 from sparse_attn.core.device import Device
 from sparse_attn.core.fp8 import cache_view, head_scale, scale_of, widen
 from sparse_attn.core.launch import Launch, ceil_div, early_start, power_of_two, take_turn
+from sparse_attn.core.numerics import column_sums
 from sparse_attn.core.views import load_rows, padded, store_rows, table, view
 
 PARTS = {"minmax": 2, "pooled": 1}  # vectors in a block's summary
@@ -59,7 +60,7 @@ def summarize(
                 keys *= head_scale(k_scale, key_head)
             low = tl.minimum(low, tl.min(tl.where(live[:, None], keys, float("inf")), 0)[None])
             high = tl.maximum(high, tl.max(tl.where(live[:, None], keys, -float("inf")), 0)[None])
-            total += tl.sum(keys, 0)[None]
+            total += column_sums(keys)[None]
             seen += tl.sum(live.to(tl.int32), 0)
 
         where, real = block + tl.arange(0, 1), tl.full([1], True, tl.int1)
@@ -82,9 +83,8 @@ def plan_summaries(
     device: Device,
 ) -> Launch:  # fmt: skip
     data, capacity = summaries.data, capacity_of(k, page_table)
-    block_size = min(
-        summaries.block_size, power_of_two(capacity)
-    )  # the same tokens, in fewer steps
+    # A block that is larger than the cache holds no more tokens, and would take more steps.
+    block_size = min(summaries.block_size, power_of_two(capacity))
     batch, key_heads, blocks, parts, size = data.shape
     touched = min(blocks, blocks_touched(new_tokens, block_size))
     pages, page_size = pages_of(k, page_table)

@@ -152,4 +152,6 @@ def plan_top(
         Budget(*disguise(*budget)), key_heads, blocks, lists.shape[2], block_size, held, early,
     )  # fmt: skip
     options = {"num_warps": 4 if held <= 2048 else 8} | early_start(early)
+    if held == 4096 and device.capability:
+        options["maxnreg"] = 168  # ptxas would stop at 128, and spill
     return Launch(keep_best, batch * key_heads, args, options)

@@ -104,7 +104,7 @@ def describe_boxes(
     Triton cannot launch a kernel with a descriptor inside a tuple.
     """
     planes = tuple(tma.planes_of(x).steps for x in tensors)
-    feeds_tensor_cores = device.has_tma and call.q.element_size() == 2
+    feeds_tensor_cores = device.uses_tma and call.q.element_size() == 2
     if call.tile_order or not (feeds_tensor_cores and all(map(tma.is_addressable, tensors))):
         return *(None,) * len(tensors), planes
     descriptors = (

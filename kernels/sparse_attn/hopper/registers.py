@@ -1,0 +1,25 @@
+"""Ordinary integer arithmetic, spelled so that the compiler picks better registers for it."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.jit
+def uniform(number):
+    """The same number, in a form that ptxas knows to be the same in all of a warp's threads.
+
+    A loop that it bounds then counts in uniform registers, from which the tensor cores take their
+    addresses. Otherwise those are moved there at every step, just when a product should start.
+    """
+    maximum: gl.constexpr = "redux.sync.max.s32 $0, $1, -1;"
+    return gl.inline_asm_elementwise(maximum, "=r,r", [number], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def past(columns, first):
+    """[rows, columns] in a product's layout: each column's number, less its row's `first`.
+
+    Two bits of a column's number come from the thread, and the others from the register. Kept
+    apart, the others are constants. Together they would fill 32 registers for the whole loop.
+    """
+    return (columns & ~6)[None, :] - (first[:, None] - (columns & 6)[None, :])
