@@ -2,8 +2,11 @@
 
 import os
 
-import pytest
-import torch
+if "PYTEST_XDIST_WORKER" in os.environ:  # each core has a worker already
+    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -27,8 +30,6 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     speed_up()
-    if hasattr(config, "workerinput"):
-        torch.set_num_threads(1)  # each core has a worker already
     if name := config.getoption("settings_of"):
         devices.inspect = lambda device: TARGETS[name].device
 

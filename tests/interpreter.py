@@ -6,6 +6,7 @@ release runs the same tests more slowly.
 
 import dataclasses
 import functools
+import gc
 
 import triton
 import triton.language as tl
@@ -25,6 +26,27 @@ def speed_up():
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     patch_once_a_launch()
     remember_numpy_dtypes()
+    remember_shapes()
+    gc.set_threshold(100_000)  # it makes millions of small objects, and few are in cycles
+
+
+def remember_shapes():
+    """Each operation builds its result's type and shape again, and spells out their names."""
+    make_type, make_tensor, known = tl.block_type.__init__, tl.tensor.__init__, {}
+
+    def type_like_the_last(self, element, shape):
+        if (key := (element.name, *[getattr(n, "value", n) for n in shape])) not in known:
+            make_type(self, element, shape)
+            known[key] = dict(vars(self))
+        vars(self).update(known[key])
+
+    def tensor_like_the_last(self, handle, type):
+        if type.name not in known:
+            make_tensor(self, None, type)
+            known[type.name] = dict(vars(self))
+        vars(self).update(known[type.name], handle=handle)
+
+    tl.block_type.__init__, tl.tensor.__init__ = type_like_the_last, tensor_like_the_last
 
 
 def remember_numpy_dtypes():

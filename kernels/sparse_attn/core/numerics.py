@@ -22,6 +22,17 @@ def dot(a, b, acc=None):
 
 
 @triton.jit
+def row_products(a, b):
+    """a @ b.T. In fp32 it is summed 16 channels at a time, because one long chain would drift."""
+    if a.dtype == tl.float32 and a.shape[1] > 16 and not INTERPRETED:
+        PIECES: tl.constexpr = a.shape[1] // 16
+        a = a.reshape(a.shape[0], PIECES, 16).permute(1, 0, 2)
+        return tl.sum(dot(a, b.reshape(b.shape[0], PIECES, 16).permute(1, 2, 0)), 0)
+    else:
+        return dot(a, b.T)
+
+
+@triton.jit
 def column_sums(x):
     """A GPU adds rows as a tree. The interpreter adds them in one chain, which drifts in fp32."""
     return tl.sum(x.to(tl.float64) if INTERPRETED else x, 0).to(tl.float32)

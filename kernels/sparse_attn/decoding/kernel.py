@@ -9,7 +9,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from sparse_attn.core.caches import live_tokens
 from sparse_attn.core.fp8 import fit_to_fp16, head_scale, widen
 from sparse_attn.core.modifiers import modify
-from sparse_attn.core.numerics import dot
+from sparse_attn.core.numerics import row_products
 from sparse_attn.core.softmax import HIDDEN, LOG2_E, State, absorb, empty_state, finish
 from sparse_attn.core.views import entry, load_rows, padded, reveal, store_rows
 from sparse_attn.decoding.dealing import find_share
@@ -110,7 +110,7 @@ def attend_splits(
         tokens, live, plane, slot = gather_tokens(firsts, page, pages, row, band, SHAPE)
         keys = load_runs(k, plane, tile.key_head, slot, live, SHAPE.key_size, SHAPE)
         values = load_runs(v, plane, tile.key_head, slot, live, SHAPE.value_size, SHAPE)
-        scores = dot(queries, widen(keys, queries.dtype).T) * gain
+        scores = row_products(queries, widen(keys, queries.dtype)) * gain
         logits = step_logits(scores, mods, bias, band, tile, row, firsts, tokens, live, SHAPE)
         state = absorb(state, logits, mods.outer, widen(values, queries.dtype))
 
