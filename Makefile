@@ -27,6 +27,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 compile: $(READY)
 	env -u TRITON_INTERPRET $(BIN)/python -m tools.compile_kernels --jobs $(JOBS)
@@ -38,10 +39,7 @@ fuzz: $(READY)
 	$(BIN)/python -m pytest -n $(JOBS) tests/fuzz --random-cases $(CASES) --random-seed $(SEED)
 
 sanitize: $(READY)
-	for tool in memcheck racecheck; do \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-		$(BIN)/python -m pytest tests/core/test_every_kernel.py || exit 1; \
-	done
+	$(BIN)/python -m tools.sanitize
 
 mutants: $(READY)
 	$(BIN)/python -m tools.mutate --jobs $(JOBS)

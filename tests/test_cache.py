@@ -1,6 +1,7 @@
 import numpy
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import sparse_attn as sa
 from sparse_attn.testing import assert_accurate, random_qkv, references
@@ -99,6 +100,13 @@ def test_a_refused_step_changes_nothing(device, monkeypatch, name, change, messa
     with pytest.raises(ValueError, match=message), torch.device(device):
         cache.step(**good | {name: change(good.get(name))})
     assert not cache.lengths.any() and not cache.k.any()
+
+
+def test_a_step_with_a_tangent_changes_nothing(device):
+    cache, (q, k, v) = make(device), tokens(device, 1)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        cache.step(forward_ad.make_dual(q, q), k, v)
+    assert not cache.lengths.any()
 
 
 def test_a_gradient_of_the_new_keys_is_not_dropped(device):

@@ -97,6 +97,8 @@ def test_paged_keys_equal_packed_keys(device, monkeypatch):
     monkeypatch.setenv("SPARSE_ATTN_CHECK", "1")
     out = fa.flash_attn_varlen_func(q, k, v, cu_q, cu_k, 4, 33, causal=True, block_table=pages)
     assert torch.equal(out, fa.flash_attn_varlen_func(q, *packed, cu_q, cu_k, 4, 33, causal=True))
+    traced = torch.compile(fa.flash_attn_varlen_func, fullgraph=True, backend="eager")
+    assert torch.equal(out, traced(q, k, v, cu_q, cu_k, 4, 33, causal=True, block_table=pages))
     pages[2, 2] = 6
     with pytest.raises(ValueError, match=r"block_table\[2, 2\] must be from 0 to 5, got 6"):
         fa.flash_attn_varlen_func(q, k, v, cu_q, cu_k, 4, 33, block_table=pages)

@@ -17,12 +17,17 @@ from typing import Any, NamedTuple
 import triton
 
 from tools import launches
-from tools.offline import Resources, compile_for, loses_an_operand, resources
+from tools.offline import Resources, compile_for, loses_an_operand, resources, spills_in_a_step
 from tools.settings import BF16, MAIN, PACKED, has_pipeline, settings
 from tools.targets import TARGETS
 
 RECORD = Path(__file__).parents[1] / "book" / "results" / "targets.json"
 H100 = TARGETS["sm_90"]
+# The kernels whose common settings may spill. book/setup.md says why.
+MAY_SPILL = {
+    "sm_90": "attend_dense|query_gradients|(tile_)?key_gradients|.*(tiles|gradients)_hopper",
+    "gfx1100": "(tile_)?key_gradients",
+}
 
 
 class Job(NamedTuple):
@@ -51,6 +56,11 @@ def check(job: Job) -> tuple[Resources | None, list[str]]:
         faults.append(
             f"needs {used.shared_memory} bytes of shared memory, of {device.shared_memory}"
         )
+    if job.call.startswith(MAIN) and used.spilled:
+        if not re.fullmatch(MAY_SPILL.get(job.target, ""), job.kernel):
+            faults.append(f"spills {used.spilled} bytes")
+        if job.kernel.endswith("_hopper") and spills_in_a_step(compiled):
+            faults.append("spills in each step")
     if loses_an_operand(compiled):
         faults.append("ptxas wrote over an operand inside a loop")
     return used, [f"{name}: {fault}" for fault in faults]
@@ -106,6 +116,7 @@ def summary(used: dict[Job, Resources]) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--kernels", default="", help="a regular expression for their names")
     parser.add_argument("--jobs", type=int, default=2, help="how many processes compile")
     parser.add_argument(
         "--all", action="store_true",
@@ -114,6 +125,8 @@ def main() -> None:
     )  # fmt: skip
     options, record = parser.parse_args(), json.loads(RECORD.read_text())
     jobs = [job for x in options.targets for job in jobs_for(x, None if options.all else record)]
+    if not (jobs := [job for job in jobs if re.search(options.kernels, job.kernel)]):
+        parser.error(f"no kernel's name matches {options.kernels!r}")
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), begin) as pool:
         others = [
             pool.submit(x) for x in (check_variants, check_pipelining) if "sm_90" in options.targets
@@ -125,7 +138,9 @@ def main() -> None:
     if faults:
         sys.exit("\n".join(faults))
     if options.all:
-        record |= summary({job: used for job, (used, _) in results.items() if used})
+        found = summary({job: used for job, (used, _) in results.items() if used})
+        for target, kernels in found.items():
+            record[target] = record[target] | kernels if options.kernels else kernels
         RECORD.write_text(json.dumps(record, indent=1) + "\n")
     print(f"{len(jobs)} launches compile and fit on {', '.join(options.targets)}.")
 

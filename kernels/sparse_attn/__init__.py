@@ -1,7 +1,8 @@
 """Sparse attention kernels in Triton.
 
-The public API is the names below, with those in ``compat``, ``flash_attn`` and ``testing``. The
-book lists the other modules to teach from them; they may change in any release.
+The public API is the names below, with those in ``compat``, ``flash_attn``, ``testing`` and
+``integrations``. The book lists the other modules to teach from them; they may change in any
+release.
 """
 
 from sparse_attn import compat, flash_attn, testing

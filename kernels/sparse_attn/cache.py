@@ -109,7 +109,8 @@ class SparseCache:
 
         call = Append(self.k, self.v, self.lengths, self.overflowed, k, v, counts)
         data, block_size = self.summaries
-        if k.shape[1] == 1 and data.shape[3] == 2 and chosen.name != "torch":  # saves a launch
+        is_one_launch = k.shape[1] == 1 and not self.summaries.is_pooled
+        if is_one_launch and chosen.name != "torch":
             append(call._replace(extremes=data, block_size=block_size))
         else:
             append(call)
@@ -155,6 +156,8 @@ class SparseCache:
                 f"got {list(q.shape)} and {list(k.shape)}"
             )
         check_group(q, self.summaries)
+        if chosen.name != "torch":
+            require_kernels("q", q, alibi_slopes, sinks)
         if checks.eager_values_wanted(q):
             check_values(call)
         self.append(k, v)

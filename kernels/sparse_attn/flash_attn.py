@@ -14,7 +14,6 @@ are those of :func:`sparse_attn.attention`, whose names the error messages use. 
 graphs and ``torch.compile``.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,7 +25,7 @@ from sparse_attn.dense.api import attend, seeded
 from sparse_attn.dense.arguments import checked_call
 from sparse_attn.dense.pages import packed_copies
 from sparse_attn.dense.weights import signed_weights
-from sparse_attn.kvcache import flash_attn_with_kvcache
+from sparse_attn.kvcache import flash_attn_with_kvcache, flash_lse
 
 __all__ = [
     "flash_attn_func",
@@ -153,7 +152,7 @@ def _attend(
     out, lse = attend(call)
     if not return_attn_probs:
         return out
-    lse = lse.masked_fill(lse == -math.inf, math.inf).mT.contiguous()
+    lse = flash_lse(lse)
     if not dropout_p:
         return out, lse, out.new_empty(0)
     weights = signed_weights(call)

@@ -78,7 +78,12 @@ def flash_attn_with_kvcache(
     out, lse = (tied("flash_attn_with_kvcache", x, k, v) for x in _attend(call))
     if not return_softmax_lse:
         return out
-    return out, lse.masked_fill(lse == -math.inf, math.inf).mT.contiguous()
+    return out, flash_lse(lse)
+
+
+def flash_lse(lse: Tensor) -> Tensor:
+    """As flash-attn gives it: heads before tokens, and +inf for a query that sees no key."""
+    return lse.masked_fill(lse == -math.inf, math.inf).mT.contiguous()
 
 
 def _attend(call: Call) -> tuple[Tensor, Tensor]:
@@ -122,7 +127,7 @@ def _check_new_tokens(call: Call, k: Any, v: Any, cos: Any, sin: Any, lengths: A
         checks.integer("rotary_cos's position count", len(cos), call.capacity)
         checks.integer("rotary_cos's pair count", cos.shape[1], 0, q.shape[3] // 2)
     if chosen.name != "torch":
-        require_kernels("q", q, k, v)
+        require_kernels("q", q, k, v, call.k, call.v, call.slopes)
     if not isinstance(lengths, Tensor):
         if lengths is not None:
             checks.integer("cache_seqlens", lengths, 0, call.capacity - tokens)

@@ -119,8 +119,8 @@ def _reference(x: Tensor, precision: torch.dtype) -> Iterator[None]:
 def check(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Accuracy:
     """Run ``call(*args, **kwargs)`` into NaN-filled outputs and hold it to the accuracy rule.
 
-    ``call`` is one of the library's functions, or yours that calls them. If it returns
-    ``(out, lse)``, both are checked. The result describes the output.
+    ``call`` is one of the library's functions, or yours that calls them. It returns a tensor of
+    floats, or ``(out, lse)``, and then both are checked. The result describes the output.
     """
     exact, plain = references(call, *args, **kwargs)
     with _nan_filled():

@@ -30,15 +30,7 @@ def inputs(device, dtype=torch.float16, shape=SHAPES["group7-d128"], lengths=(33
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 def test_shapes(device, dtype, shape):
     args, options = inputs(device, dtype, shape), dict(block_size=shape[-1])
-    try:
-        check(sa.decode, *args, **options, return_lse=True)
-    except AssertionError as miss:
-        if device == "cpu" or dtype != torch.float32 or not str(miss).startswith("output"):
-            raise
-        # A known miss of the rule, which the API reference describes. It must stay this small.
-        error = sa.decode(*args, **options) - sa.testing.references(sa.decode, *args, **options)[0]
-        assert error.abs().max() <= torch.finfo(dtype).eps * args[2].abs().max()
-        pytest.xfail(f"fp32 on a GPU: {miss}")
+    check(sa.decode, *args, **options, return_lse=True)
 
 
 @pytest.mark.parametrize("splits", [1, 2, 5, 70])

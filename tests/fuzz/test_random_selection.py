@@ -4,8 +4,8 @@ import torch
 
 import sparse_attn as sa
 from sparse_attn.core.checks import FP8
-from sparse_attn.testing import assert_accurate, check, references
-from tests.fuzz.cases import DEVICE, random_cases
+from sparse_attn.testing import assert_accurate, references
+from tests.fuzz.cases import DEVICE, judge_with_others, random_cases
 from tests.fuzz.guards import guarded
 from tests.fuzz.test_random_decoding import draw_cache
 
@@ -40,7 +40,8 @@ def test_summaries_and_scores(case):
     heads = key_heads * case.compiled("group", [4, 1, 7, 33])
     q = case.floats("q", (batch, *case.compiled("T", [(), (3,)]), heads, sizes[0]), dtype)
     with guarded(q, summaries.data, lengths):
-        check(sa.score_blocks, q, summaries, lengths, starts=where.get("starts"))
+        scores = sa.score_blocks(q, summaries, lengths, starts=where.get("starts"))
+    judge_with_others(scores, sa.score_blocks, q, summaries, lengths, starts=where.get("starts"))
 
 
 @random_cases
@@ -107,9 +108,7 @@ def test_a_cache_through_appends_cuts_and_a_step(case):
         out = cache.step(q, *new(1))
         blocks, counts, bias = cache.select(q)
     lists = dict(block_size=options["block_size"], block_counts=counts, block_bias=bias)
-    assert_accurate(
-        out, *references(sa.decode, q, cache.k, cache.v, cache.lengths, blocks, **lists)
-    )
+    judge_with_others(out, sa.decode, q, cache.k, cache.v, cache.lengths, blocks, **lists)
 
 
 @random_cases

@@ -102,6 +102,13 @@ def test_an_update_equals_a_fresh_summary(device, kernel_and_reference, method):
     assert torch.equal(summaries.data, sa.summarize_blocks(k, lengths, **options).data)
 
 
+@pytest.mark.parametrize(("heads", "size", "named"), [(0, 64, "count"), (1, 300, "size")])
+def test_a_bad_cache_is_refused_as_k(device, heads, size, named):
+    k, lengths = torch.zeros(1, 8, heads, size, device=device), torch.tensor([8], device=device)
+    with pytest.raises(ValueError, match=f"^k's head {named} must"):
+        sa.summarize_blocks(k, lengths)
+
+
 def test_bad_arguments(device, monkeypatch):
     q, k, lengths, _ = inputs(device)
     summaries = sa.summarize_blocks(k[:, :64], lengths)

@@ -38,7 +38,7 @@ def enter_step(work: Workload, layers: Sequence[SparseCache]) -> tuple[list[Run]
     """Each stage of one step is checked against its reference, from the stage before it."""
     new, cache, size = (work.q, work.k[:, 0], work.v[:, 0]), layers[0], work.case.block_size
     out, lengths = cache.step(*new), cache.lengths
-    method = "minmax" if cache.summaries.data.shape[3] == 2 else "pooled"
+    method = "pooled" if cache.summaries.is_pooled else "minmax"
     expected = references(summarize_blocks, cache.k, lengths, block_size=size, method=method)
     assert_accurate(cache.summaries.data, *(each.data for each in expected), name="summaries")
     check(score_blocks, work.q, cache.summaries, lengths)

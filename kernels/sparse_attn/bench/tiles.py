@@ -20,6 +20,7 @@ from sparse_attn.tile.api import sliding_tile_attention
 from sparse_attn.tile.arguments import checked_call
 from sparse_attn.tile.order import from_tiles, tile_coordinates, to_tiles
 from sparse_attn.tile.reference import window_mask
+from sparse_attn.windows.geometry import FASTVIDEO_TILE
 
 FASTVIDEO_CANVASES = {(30, 48, 80): 1, (36, 48, 48): 2, (18, 48, 80): 3}  # its number for each
 FLEX_BLOCK = 128
@@ -59,7 +60,7 @@ def fastvideo(work: Workload, kernel: str) -> Callable[..., Tensor]:
     from fastvideo_kernel import ops
 
     canvas, windows, text, tile, _ = work.case
-    if canvas not in FASTVIDEO_CANVASES or tile != (6, 8, 8):
+    if canvas not in FASTVIDEO_CANVASES or tile != FASTVIDEO_TILE:
         raise Unavailable("does not take this canvas")
     if kernel != "triton" and ops.sta_fwd is None:
         raise Unavailable("its extension did not load")

@@ -10,6 +10,7 @@ import torch
 Run = Callable[[], object]
 CALLS_PER_GRAPH = 32  # at least
 CALLS_PER_BURST = 128
+HOST_ROUNDS = 15
 PAUSE_CYCLES = 3e6  # for each millisecond of a queued burst: over a millisecond on any GPU
 
 
@@ -69,10 +70,10 @@ def time_graphs(
     return {name: each / calls[name] for name, each in times.items()}
 
 
-def time_host(rotations: Mapping[str, Sequence[Run]], rounds: int = 15) -> dict[str, float]:
+def time_host(rotations: Mapping[str, Sequence[Run]]) -> dict[str, float]:
     """Median microseconds until a call returns, in bursts too short to fill the GPU's queue."""
     times: dict[str, list[float]] = {name: [] for name in rotations}
-    for _ in range(rounds):
+    for _ in range(HOST_ROUNDS):
         for name, rotation in rotations.items():
             sequence = list(rotation) * math.ceil(CALLS_PER_BURST / len(rotation))
             torch.cuda.synchronize()

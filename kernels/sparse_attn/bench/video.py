@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from sparse_attn.core.backends import choose
+from sparse_attn.core.checks import Triple
 from sparse_attn.testing import Accuracy, assert_accurate, random_qkv
 from sparse_attn.tile.arguments import checked_call
 from sparse_attn.tile.reference import tile_reference
-from sparse_attn.tile.walk import Triple
 from sparse_attn.windows.geometry import pairs
 
 
@@ -77,14 +77,14 @@ class Workload:
         return assert_accurate(out[:, queries], *expected)
 
     def check_gradients(
-        self, gradients: Callable[[Tensor], Sequence[Tensor]], samples: int = 512, **changed: Any
+        self, gradients: Callable[[Tensor], Sequence[Tensor]], **changed: Any
     ) -> float:
         """Hold the last head's gradients to the accuracy rule, and return their largest error.
 
         `gradients` maps the output's gradient to those of q, k and v. It is given one that is zero
         but for evenly spread queries, so that the reference needs no others.
         """
-        queries, upstream = self.spread(samples), torch.zeros_like(self.qkv[2])
+        queries, upstream = self.spread(512), torch.zeros_like(self.qkv[2])
         upstream[:, queries] = self.qkv[2][:, queries.flip(0)]
         options: dict[str, Any] = self.options | {"window_tiles": self.case.windows[-1]} | changed
         expected = []

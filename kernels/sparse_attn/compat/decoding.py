@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sparse_attn.core import checks
+from sparse_attn.core.softmax import scale_or_default
 from sparse_attn.decoding.api import decode
 
 LOCAL_BLOCKS = 2
@@ -64,11 +65,11 @@ def topk_sparse_attention_decode(
     axes = {"Hq": q.shape[-2] if q.ndim > 1 else None, "B": batch, "m": None}
     checks.tensor("pooled_score", pooled_score, checks.floats(), axes, q.device)
     checks.tensor("seqlens", seqlens, checks.INDICES, {"B": batch}, q.device)
-    scale = checks.scale("sm_scale", sm_scale)
+    scale = checks.optional_number("sm_scale", sm_scale)
 
     biased = pooled_score[..., :-LOCAL_BLOCKS].transpose(0, 1)
     bias = biased.to(torch.promote_types(biased.dtype, torch.float32))
-    factor = max(size, 1) ** -0.5 if scale is None else scale
+    factor = scale_or_default(scale, max(size, 1))
     bias = bias * factor if factor > 0 else torch.where(bias.isneginf(), bias, bias * factor)
     blocks = topk_idx.transpose(0, 1)
     return decode(q, k, v, seqlens, blocks, block_size=block_size, block_bias=bias, scale=scale)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparse_attn.core import checks
 from sparse_attn.tile.api import sliding_tile_attention
-from sparse_attn.windows.geometry import FASTVIDEO_TILE
+from sparse_attn.windows.geometry import FASTVIDEO_TILE, rounded_up_to_odd
 
 
 def sliding_tile_attention_triton(
@@ -41,7 +41,7 @@ def sliding_tile_attention_triton(
         windows = window_size + (window_size % 2 == 0) * (window_size > 0)
     elif isinstance(window_size, (list, tuple)) and len(window_size) == q.shape[1]:
         given = [checks.triple(f"window_size[{i}]", each) for i, each in enumerate(window_size)]
-        windows = [(t | 1, h | 1, w | 1) for t, h, w in given]
+        windows = [rounded_up_to_odd(window) for window in given]
     else:
         raise ValueError(
             f"window_size must hold a window for each of the {q.shape[1]} heads, got {window_size}"

@@ -2,14 +2,15 @@
 
 import math
 import numbers
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import triton
 
 from sparse_attn.core.backends import chosen
 
+Triple = tuple[int, int, int]  # a video's axes: (t, h, w)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 FP8 = torch.float8_e4m3fn
 INDICES = (torch.int32, torch.int64)
@@ -50,14 +51,14 @@ def integer(name: str, x: Any, least: int, most: int | None = None) -> int:
     """Check a whole number from `least` to `most`, and return it as an int."""
     if isinstance(x, bool) or not isinstance(x, (numbers.Integral, torch.SymInt)):
         raise TypeError(f"{name} must be an int, got {type(x).__name__}")
-    number = x if isinstance(x, (int, torch.SymInt)) else int(x)
-    if number < least or (most is not None and number > most):
+    whole = x if isinstance(x, (int, torch.SymInt)) else int(x)
+    if whole < least or (most is not None and whole > most):
         accepted = f"at least {least}" if most is None else f"from {least} to {most}"
         raise ValueError(f"{name} must be {accepted}, got {x}")
-    return number  # type: ignore[return-value]
+    return whole  # type: ignore[return-value]
 
 
-def triple(name: str, x: Any, least: int = 1) -> tuple[int, int, int]:
+def triple(name: str, x: Any, least: int = 1) -> Triple:
     """Check three whole numbers, one for each axis of a video."""
     if not isinstance(x, (tuple, list)):
         raise TypeError(f"{name} must be a tuple of three ints (t, h, w), got {x!r}")
@@ -72,19 +73,20 @@ def option(name: str, x: Any, accepted: tuple[Any, ...]) -> None:
         raise ValueError(f"{name} must be one of {accepted}, got {x!r}")
 
 
-def scale(name: str, x: Any) -> float | None:
-    """Check a softmax scale, which is a finite number or None."""
-    if x is None:
-        return None
+def optional_number(name: str, x: Any) -> float | None:
+    return None if x is None else number(name, x, "a float or None")
+
+
+def number(name: str, x: Any, accepted: str = "a float") -> float:
     if isinstance(x, bool) or not isinstance(x, numbers.Real):
-        raise TypeError(f"{name} must be a float or None, got {type(x).__name__}")
+        raise TypeError(f"{name} must be {accepted}, got {type(x).__name__}")
     if not -math.inf < float(x) < math.inf:
         raise ValueError(f"{name} must be finite, got {x}")
     return float(x)
 
 
 def softcap(x: Any) -> float | None:
-    cap = scale("softcap", x)
+    cap = optional_number("softcap", x)
     if cap is not None and cap <= 0:
         raise ValueError(f"softcap must be positive or None, got {x}")
     return cap
@@ -156,10 +158,14 @@ def heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, axis: int) -> None:
             )
 
 
+def are_on() -> bool:
+    """Whether SPARSE_ATTN_CHECK asks for values to be checked. os.environ would be slower."""
+    return triton.knobs.getenv("SPARSE_ATTN_CHECK", "0") not in ("", "0")
+
+
 def values_wanted(x: torch.Tensor) -> bool:
     """Whether to read device tensors on the host. A graph capture cannot wait for them."""
-    wanted = os.environ.get("SPARSE_ATTN_CHECK", "") not in ("", "0")
-    return wanted and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+    return are_on() and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def eager_values_wanted(x: torch.Tensor) -> bool:
@@ -178,6 +184,11 @@ def finite(**tensors: torch.Tensor | None) -> None:
     for name, x in tensors.items():
         if x is not None:
             values(name, x, ~x.isfinite(), "finite")
+
+
+def logits(name: str, x: torch.Tensor | None, where: torch.Tensor | bool = True) -> None:
+    if x is not None:
+        values(name, x, where & ~(x < math.inf), "finite or -inf")
 
 
 def token_numbers(tokens: int, **tensors: torch.Tensor | None) -> None:

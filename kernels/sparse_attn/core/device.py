@@ -20,9 +20,17 @@ class Device:
     is_interpreter: bool = False
 
     @property
+    def has_large_memory(self) -> bool:
+        return self.shared_memory >= 227 * 1024
+
+    @property
+    def has_least_memory(self) -> bool:
+        return self.shared_memory < 99 * 1024
+
+    @property
     def is_cramped(self) -> bool:
         """Whether only small tiles fit its registers: a T4 or a Radeon, but not an Instinct."""
-        return self.shared_memory < 99 * 1024 and self.warp_size == 32
+        return self.has_least_memory and self.warp_size == 32
 
     @property
     def is_hopper(self) -> bool:

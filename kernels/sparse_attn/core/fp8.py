@@ -26,7 +26,7 @@ def checked_scale(name: str, x: Any, k: Tensor) -> tuple[float, Tensor | None]:
     if isinstance(x, Tensor):
         checks.tensor(name, x, checks.floats(), {"Hk": k.shape[2]} if x.ndim else {}, k.device)
         return 1.0, x.expand(k.shape[2])
-    factor = checks.scale(name, x)
+    factor = checks.optional_number(name, x)
     return 1.0 if factor is None else factor, None
 
 

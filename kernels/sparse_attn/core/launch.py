@@ -24,33 +24,6 @@ class Launch(NamedTuple):
         return self.kernel.run(*self.args, grid=(self.programs,), warmup=True, **options)
 
 
-class Config(NamedTuple):
-    """The launch settings of a kernel that multiplies tiles of queries by tiles of keys."""
-
-    own: int  # tokens in the tile that a program owns
-    step: int  # tokens of the other side in one step
-    warps: int
-    stages: int
-
-    @property
-    def options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": self.stages}
-
-
-class Configs(NamedTuple):
-    forward: Config
-    queries: Config  # the backward kernel that owns queries
-    keys: Config
-
-
-# For any pattern of keys on a cramped device, by the largest head size that each serves.
-CRAMPED = {
-    64: Configs(Config(32, 32, 8, 1), *2 * [Config(32, 16, 8, 1)]),
-    128: Configs(Config(32, 32, 8, 1), *2 * [Config(16, 16, 8, 1)]),
-    256: Configs(Config(16, 16, 8, 1), *2 * [Config(8, 16, 8, 1)]),
-}
-
-
 def run(launches: Sequence[Launch], device: torch.device) -> None:
     """Run the launches in order, on the current stream of `device`; or refuse, and run none."""
     if (most := max(launch.programs for launch in launches)) > MAX_PROGRAMS:

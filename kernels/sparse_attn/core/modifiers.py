@@ -20,13 +20,16 @@ class Modifiers(NamedTuple):
 
 
 def modifiers(
-    scale: float, softcap: float | None, slopes: torch.Tensor | None, has_bias: bool
+    scale: float, softcap: float | None, slopes: torch.Tensor | None, scales_first: bool
 ) -> Modifiers:
-    """The cheapest form of these options. A plain positive scale costs no instruction."""
+    """The cheapest form of these options. A plain positive scale costs no instruction.
+
+    `scales_first` is for a kernel that adds to the logits itself, as it does a bias.
+    """
     log2_e = LOG2_E.value
     if softcap is not None:
         return Modifiers(scale / softcap, softcap * log2_e, table(slopes), 1.0)
-    if slopes is not None or has_bias or scale < torch.finfo(torch.float32).tiny:
+    if slopes is not None or scales_first or scale < torch.finfo(torch.float32).tiny:
         return Modifiers(scale * log2_e, None, table(slopes), 1.0)
     return Modifiers(None, None, None, scale * log2_e)
 

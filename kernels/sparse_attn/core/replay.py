@@ -12,6 +12,7 @@ import triton
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from sparse_attn.core import checks
 from sparse_attn.core.backends import chosen
 from sparse_attn.core.device import INTERPRETED, release
 from sparse_attn.core.launch import Launch, ceil_div
@@ -33,7 +34,7 @@ def is_watched() -> bool:
         or forward_ad._current_level >= 0
         or bool(triton.knobs.runtime.launch_enter_hook.calls)
         or torch._C._get_deterministic_algorithms()  # which fills new memory, scratch too
-        or triton.knobs.getenv("SPARSE_ATTN_CHECK", "0") != "0"  # os.environ is slower
+        or checks.are_on()
     )
 
 

@@ -63,6 +63,10 @@ def finish(state):
     return state.weighted / row_sum[:, None], state.row_max * LN_2 + tl.log(row_sum)
 
 
+def scale_or_default(scale: float | None, head_size: int) -> float:
+    return head_size**-0.5 if scale is None else scale
+
+
 def base_two(scale: float | None, head_size: int) -> float:
     """The factor that turns q·k into a base-2 logit."""
-    return (head_size**-0.5 if scale is None else scale) * LOG2_E.value
+    return scale_or_default(scale, head_size) * LOG2_E.value

@@ -1,6 +1,5 @@
 """The checks on a call of `decode`."""
 
-import math
 from typing import Any
 
 import torch
@@ -36,7 +35,7 @@ def checked_call(
     call = Call(
         q, k, v, lengths, starts, blocks, block_bias,
         checks.integer("block_size", block_size, 1, checks.MAX_TOKENS),
-        checks.scale("scale", scale),
+        checks.optional_number("scale", scale),
         None if num_splits is None else checks.integer("num_splits", num_splits, 1, MAX_SPLITS),
         block_counts, page_table,
         *checked_scale("k_scale", k_scale, k), *checked_scale("v_scale", v_scale, v),
@@ -78,9 +77,8 @@ def check_values(call: Call) -> None:
         checks.values("blocks", call.blocks, repeated, "a block that its list does not repeat")
     if call.bias is not None:
         is_live = torch.arange(call.bias.shape[2], device=live.device) < live
-        checks.values("block_bias", call.bias, is_live & ~(call.bias < math.inf), "finite or -inf")
-    if call.sinks is not None:
-        checks.values("sinks", call.sinks, ~(call.sinks < math.inf), "finite or -inf")
+        checks.logits("block_bias", call.bias, is_live)
+    checks.logits("sinks", call.sinks)
     checks.finite(alibi_slopes=call.slopes, k_scale=call.k_scales, v_scale=call.v_scales)
 
 

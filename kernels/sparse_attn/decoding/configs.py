@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from sparse_attn.core.configs import size_class
 from sparse_attn.core.device import Device
 from sparse_attn.core.launch import power_of_two
 
@@ -40,8 +41,8 @@ FP32 = {64: Config(16, 32, 4, 2), 128: Config(16, 16, 4, 2), 256: Config(16, 16,
 def decode_config(device: Device, queries: int, head_size: int, itemsize: int) -> Config:
     """The table's entry, with no more rows than one key head's queries. The batch has no say."""
     table = FP32 if device.is_cramped else {1: FP8, 2: HALF, 4: FP32}[itemsize]
-    config = table[max(64, power_of_two(head_size))]
-    if device.shared_memory < 99 * 1024:
+    config = table[size_class(head_size)]
+    if device.has_least_memory:
         config = config._replace(stages=2)
     return config._replace(rows=min(config.rows, max(16, power_of_two(queries))))
 

@@ -61,7 +61,7 @@ def _stacked(name: str, parts: Any) -> Tensor:
 
 def _check_values(lses: Tensor) -> None:
     if checks.values_wanted(lses):
-        checks.values("lses", lses, ~(lses < math.inf), "finite or -inf")
+        checks.logits("lses", lses)
 
 
 def _allocate(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ from sparse_attn.core.device import Device
 from sparse_attn.core.fp8 import cache_view, scale_of
 from sparse_attn.core.launch import Launch, ceil_div, early_start, power_of_two
 from sparse_attn.core.modifiers import modifiers, needs_precise_tanh
+from sparse_attn.core.softmax import scale_or_default
 from sparse_attn.core.views import View, disguise, table, view
 from sparse_attn.decoding.call import Call
 from sparse_attn.decoding.combine import plan_combine
@@ -112,7 +113,7 @@ def plan(call: Call, out: torch.Tensor, lse: torch.Tensor, device: Device) -> li
     blocks, bias = call.blocks, call.bias
     width = 0 if blocks is None else blocks.shape[2]
     slopes = None if call.slopes is None else call.slopes.expand(batch, -1)
-    scale = key_size**-0.5 if call.scale is None else call.scale
+    scale = scale_or_default(call.scale, key_size)
     args = (
         view(call.queries.transpose(1, 2)), *(run_view(x, shape, device) for x in (call.k, call.v)),
         view(outs), table(lses), table(call.lengths), table(call.starts),
@@ -120,7 +121,7 @@ def plan(call: Call, out: torch.Tensor, lse: torch.Tensor, device: Device) -> li
         pages_of(call.k, call.page_table)[0],
         scale_of(call.k, call.k_factor, call.k_scales),
         scale_of(call.v, call.v_factor, call.v_scales),
-        modifiers(scale, call.softcap, slopes, has_bias=True),  # scale first: memory is the limit
+        modifiers(scale, call.softcap, slopes, scales_first=True),  # memory is the limit
         None if bias is None else Bias(table(bias), *disguise(bias.shape[2])),
         band_of(call), table(call.sinks), pool, call.capacity, key_heads, splits, shape,
     )  # fmt: skip

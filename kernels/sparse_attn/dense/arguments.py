@@ -1,6 +1,5 @@
 """The checks on a call of `attention`."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,8 @@ from torch import Tensor
 from sparse_attn.core import checks
 from sparse_attn.dense.call import Call, unpack
 
-MAX_TOKENS = 2**28  # a band's edges are sums of a few token numbers, in int32, and are disguised
+# A band's edges are sums of a few token numbers, in int32, and are disguised.
+MAX_DENSE_TOKENS = 2**28
 
 
 def checked_call(
@@ -28,7 +28,7 @@ def checked_call(
     checks.qkv(q, k, v, layout, same_tokens=False)
     token_axis = layout.replace("t", "s").index("s")
     longest = [
-        checks.integer(f"{name}'s token count", x.shape[token_axis], 0, MAX_TOKENS)
+        checks.integer(f"{name}'s token count", x.shape[token_axis], 0, MAX_DENSE_TOKENS)
         for name, x in (("q", q), ("k", k))
     ]
     packing = {
@@ -42,13 +42,13 @@ def checked_call(
         _refuse(packing, layout)
 
     left, right = checks.window(window)
-    softcap, probability = checks.softcap(softcap), checks.scale("dropout_p", dropout_p)
-    if probability is None or not 0 <= probability < 1:
+    softcap, probability = checks.softcap(softcap), checks.number("dropout_p", dropout_p)
+    if not 0 <= probability < 1:
         raise ValueError(f"dropout_p must be at least 0 and below 1, got {dropout_p}")
     call = Call(
         list(inputs), bias, alibi_slopes, cu_seqlens_q, cu_seqlens_k, starts, lengths, None,
-        layout, left, 0 if causal else right, checks.scale("scale", scale), softcap, probability,
-        longest[0], longest[1], bool(deterministic),
+        layout, left, 0 if causal else right, checks.optional_number("scale", scale), softcap,
+        probability, longest[0], longest[1], bool(deterministic),
     )  # fmt: skip
     _check_tables(call)
     return call
@@ -66,7 +66,7 @@ def _check_packing(packing: dict[str, Any], device: torch.device) -> list[int]:
             raise ValueError(f"{name} must be given with layout='thd', got None")
     offsets = packing["cu_seqlens_q"]
     checks.tensor("cu_seqlens_q", offsets, checks.INDICES, {"B + 1": None}, device)
-    size = checks.integer("cu_seqlens_q's size", offsets.shape[0], 1, MAX_TOKENS)
+    size = checks.integer("cu_seqlens_q's size", offsets.shape[0], 1, MAX_DENSE_TOKENS)
     checks.tensor("cu_seqlens_k", packing["cu_seqlens_k"], checks.INDICES, {"B + 1": size}, device)
     return [checks.integer(name, packing[name], 0) for name in ("max_seqlen_q", "max_seqlen_k")]
 
@@ -101,6 +101,5 @@ def check_values(call: Call) -> None:
             sizes = x.diff(prepend=x[:1])
             accepted = f"above the entry before it by 0 to max_seqlen_{side}={most}"
             checks.values(f"cu_seqlens_{side}", x, (sizes < 0) | (sizes > most), accepted)
-    if call.bias is not None:
-        checks.values("bias", call.bias, ~(call.bias < math.inf), "finite or -inf")
+    checks.logits("bias", call.bias)
     checks.finite(alibi_slopes=call.slopes)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from sparse_attn.core.softmax import scale_or_default
+
 
 class Call(NamedTuple):
     """The checked arguments, in the order that the operators take them."""
@@ -45,7 +47,7 @@ class Call(NamedTuple):
         return [self.planes(x) for x in unpack(self.inputs)]
 
     def factor(self) -> float:
-        return self.inputs[0].shape[-1] ** -0.5 if self.scale is None else self.scale
+        return scale_or_default(self.scale, self.inputs[0].shape[-1])
 
 
 def unpack(inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -1,13 +1,18 @@
 """Launch settings for the portable dense kernels."""
 
+from sparse_attn.core.configs import CRAMPED, Config, Configs, size_class
 from sparse_attn.core.device import Device
-from sparse_attn.core.launch import CRAMPED, Config, Configs, power_of_two
 
 # By the largest head size that each serves.
-LARGE_MEMORY = {  # 227 KiB for a program: H100, B200
+HOPPER = {  # chosen by timing: three of these spill, and still beat the settings that do not
     64: Configs(Config(128, 64, 8, 3), Config(128, 64, 4, 3), Config(64, 64, 4, 3)),
     128: Configs(Config(128, 128, 8, 3), Config(128, 64, 8, 3), Config(128, 64, 8, 3)),
     256: Configs(Config(128, 64, 8, 2), Config(64, 32, 4, 2), Config(64, 16, 4, 2)),
+}
+LARGE_MEMORY = {  # 227 KiB for a program: B200
+    64: Configs(Config(128, 64, 8, 3), Config(64, 64, 4, 3), Config(64, 64, 4, 3)),
+    128: Configs(Config(128, 64, 8, 3), Config(128, 64, 8, 3), Config(128, 32, 8, 4)),
+    256: HOPPER[256],
 }
 SMALL_MEMORY = {  # 99 KiB or more: A100, RTX 30 to 50 series, L4
     64: Configs(Config(128, 64, 8, 3), Config(64, 64, 4, 2), Config(64, 32, 4, 2)),
@@ -38,6 +43,8 @@ def dense_configs(device: Device, head_size: int, itemsize: int, is_light: bool)
         table = FP32
     elif not is_light:
         table = COMPACT
+    elif device.is_hopper:
+        table = HOPPER
     else:
-        table = LARGE_MEMORY if device.shared_memory >= 227 * 1024 else SMALL_MEMORY
-    return table[max(64, power_of_two(head_size))]
+        table = LARGE_MEMORY if device.has_large_memory else SMALL_MEMORY
+    return table[size_class(head_size)]

@@ -24,7 +24,7 @@ def packed_copies(
     row = torch.searchsorted(cu_seqlens_k[1:-1].contiguous(), tokens, right=True)
     position = (tokens - cu_seqlens_k[row]).clamp(0, longest - 1)
     page = block_table[row, position // page_size]
-    if checks.values_wanted(k):
+    if checks.eager_values_wanted(k):
         sizes = cu_seqlens_k.diff(prepend=cu_seqlens_k[:1])
         accepted = f"above the entry before it by at most {longest}"
         checks.values("cu_seqlens_k", cu_seqlens_k, sizes > longest, accepted)

@@ -7,10 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from sparse_attn.core import tma
+from sparse_attn.core.configs import Configs
 from sparse_attn.core.device import Device
 from sparse_attn.core.dropout import dropout
 from sparse_attn.core.gradients import Saved, save
-from sparse_attn.core.launch import Configs, Launch, ceil_div
+from sparse_attn.core.launch import Launch, ceil_div
 from sparse_attn.core.modifiers import modifiers, needs_precise_tanh
 from sparse_attn.core.views import disguise, table, view
 from sparse_attn.dense.backward import key_gradients, query_gradients
@@ -136,8 +137,8 @@ def plan_backward(
     saved = save(q, k, v, grad_out, is_packed=call.layout == "thd", is_biased=call.bias is not None)
     configs, scores = configs_for(call, device), score_options(call)
     is_plain = scores[0].inner is None and call.seed is None and k.shape[2] > 0
-    pays = call.longest_q > SHORT or backend == "hopper"
-    if is_plain and pays and support.takes_backward((q, k, v, grad_out), device, backend):
+    is_faster = call.longest_q > SHORT
+    if is_plain and support.takes_backward((q, k, v, grad_out), device, backend, is_faster):
         begin, sums, end = plan_sums(saved, (out, lse, grad_lse), grad_q.data, call.factor())
         return [begin, plan_hopper_backward(call, saved, (sums, grad_k, grad_v)), end]
 

@@ -38,14 +38,17 @@ def backward_backend(backend: str, deterministic: bool) -> str:
 
     PyTorch's switch asks for them too, unless it only warns and "hopper" was forced.
     """
-    mode = torch.get_deterministic_debug_mode()
-    return "triton" if deterministic or mode > (backend == "hopper") else backend
+    is_on = torch.are_deterministic_algorithms_enabled()
+    is_excused = backend == "hopper" and torch.is_deterministic_algorithms_warn_only_enabled()
+    return "triton" if deterministic or (is_on and not is_excused) else backend
 
 
-def takes_backward(tensors: Sequence[torch.Tensor], device: Device, backend: str) -> bool:
+def takes_backward(
+    tensors: Sequence[torch.Tensor], device: Device, backend: str, is_faster: bool
+) -> bool:
     """Whether the fused kernel can take q, k, v and dO. The portable ones take what it cannot."""
     q, k, v, grad_out = tensors
-    if backend == "triton" or obstacle(q, k, v, device):
+    if backend == "triton" or not (is_faster or backend == "hopper") or obstacle(q, k, v, device):
         return False
     return k.shape[3] == v.shape[3] and is_addressable(grad_out)
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sparse_attn.core import checks
-from sparse_attn.tile.walk import Triple
+from sparse_attn.core.checks import Triple
 
 
 def deal(costs: Sequence[int], count: int) -> list[list[int]]:

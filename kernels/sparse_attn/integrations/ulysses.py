@@ -18,10 +18,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sparse_attn.core import checks
+from sparse_attn.core.checks import Triple
 from sparse_attn.integrations.ranks import Ranks, deal
 from sparse_attn.tile.arguments import checked_call
 from sparse_attn.tile.order import video_tokens
-from sparse_attn.tile.walk import Triple
 from sparse_attn.windows.attend import attend
 from sparse_attn.windows.geometry import pairs
 

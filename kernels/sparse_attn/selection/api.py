@@ -11,6 +11,7 @@ from sparse_attn.core.backends import chosen, require_kernels
 from sparse_attn.core.caches import capacity_of, check_cache
 from sparse_attn.core.fp8 import checked_scale
 from sparse_attn.core.launch import ceil_div
+from sparse_attn.core.softmax import scale_or_default
 from sparse_attn.selection import operators, reference
 from sparse_attn.selection.arguments import (
     MAX_BLOCKS,
@@ -96,7 +97,8 @@ def update_summaries(
     was cut short. The other arguments are those of :func:`summarize_blocks`. No gradient passes.
     """
     check_cache(k, (*checks.floats(), checks.FP8), lengths, starts, page_table)
-    checks.heads(k, k, k, -2)
+    checks.integer("k's head count", k.shape[2], 1)
+    checks.integer("k's head size", k.shape[3], 1, checks.MAX_HEAD_SIZE)
     check_summaries(summaries, k, len(lengths), k.shape[2])
     (data, block_size), capacity = summaries, capacity_of(k, page_table)
     checks.integer("summaries' block count", data.shape[2], ceil_div(capacity, block_size))
@@ -140,7 +142,7 @@ def _score(
     q = q if q.ndim == 4 else q[:, None]
     checks.integer("q's token count", q.shape[1], 1)
     check_group(q, summaries)
-    factor = q.shape[3] ** -0.5 if scale is None else checks.scale("scale", scale)
+    factor = scale_or_default(checks.optional_number("scale", scale), q.shape[3])
     return _engine("q", q, summaries.data).score(q, *summaries, lengths, starts, factor)
 
 
@@ -206,7 +208,7 @@ def select_blocks(
     checks.queries(q)
     check_summaries(summaries, q, len(q))
     kept = list(checked_budget(budget, min_blocks, first, recent, q.shape[1] if q.ndim == 4 else 1))
-    strength = checked_strength(bias_strength, summaries.data.shape[3] == 1)
+    strength = checked_strength(bias_strength, summaries.is_pooled)
     scores, logits = _score(q, summaries, lengths, starts, scale)
     engine, rows = _engine("q", q), (summaries.block_size, kept, lengths, starts)
     blocks, counts = engine.top(scores.detach(), *rows)

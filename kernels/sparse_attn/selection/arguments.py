@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from sparse_attn.core import checks
+from sparse_attn.core.caches import capacity_of
 from sparse_attn.selection.summaries import Summaries
 from sparse_attn.selection.top import WHOLE, Budget
 
@@ -45,7 +46,7 @@ def plain_budget(budget: Any, min_blocks: Any, first: Any, recent: Any) -> dict[
 def checked_strength(strength: Any, is_pooled: bool) -> float | None:
     if strength is not None and not is_pooled:
         raise ValueError(f"bias_strength must be None unless method is 'pooled', got {strength}")
-    return checks.scale("bias_strength", strength)
+    return checks.optional_number("bias_strength", strength)
 
 
 def check_summaries(summaries: Any, x: Tensor, batch: int, key_heads: int | None = None) -> None:
@@ -63,3 +64,15 @@ def check_summaries(summaries: Any, x: Tensor, batch: int, key_heads: int | None
 def check_group(q: Tensor, summaries: Summaries) -> None:
     group = q.shape[-2] // summaries.data.shape[1]
     checks.integer("q's heads for each key head", group, 1, MAX_GROUP)
+
+
+def check_cache_values(
+    k: Tensor,
+    lengths: Tensor,
+    starts: Tensor | None,
+    page_table: Tensor | None,
+    k_scales: Tensor | None,
+) -> None:
+    if checks.values_wanted(k):
+        checks.token_numbers(capacity_of(k, page_table), lengths=lengths, starts=starts)
+        checks.finite(k_scale=k_scales)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from sparse_attn.core import checks, launch
 from sparse_attn.core.autograd import refuse_backward
-from sparse_attn.core.caches import capacity_of
 from sparse_attn.core.device import describe
+from sparse_attn.selection.arguments import check_cache_values
 from sparse_attn.selection.bias import plan_bias
 from sparse_attn.selection.scores import allocate_scores, plan_scores
 from sparse_attn.selection.summaries import Summaries, plan_summaries
@@ -20,9 +20,7 @@ def summarize(
     data: Tensor, block_size: int, k: Tensor, lengths: Tensor, starts: Tensor | None,
     page_table: Tensor | None, k_factor: float, k_scales: Tensor | None, new_tokens: int,
 ) -> None:  # fmt: skip
-    if checks.values_wanted(k):
-        checks.token_numbers(capacity_of(k, page_table), lengths=lengths, starts=starts)
-        checks.finite(k_scale=k_scales)
+    check_cache_values(k, lengths, starts, page_table, k_scales)
     cache = k, lengths, starts, page_table, k_factor, k_scales
     summaries = Summaries(data, block_size)
     launch.run([plan_summaries(summaries, *cache, new_tokens, describe(k.device))], k.device)

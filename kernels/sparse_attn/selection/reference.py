@@ -10,6 +10,7 @@ from sparse_attn.core import checks
 from sparse_attn.core.caches import capacity_of, unpaged
 from sparse_attn.core.fp8 import dequantised
 from sparse_attn.core.reference import product, result_dtypes, softmax, working_dtype
+from sparse_attn.selection.arguments import check_cache_values
 from sparse_attn.selection.top import WHOLE, Budget
 
 
@@ -18,9 +19,7 @@ def summarize(
     page_table: Tensor | None, k_factor: float, k_scales: Tensor | None, new_tokens: int,
 ) -> None:  # fmt: skip
     capacity, dtype = capacity_of(k, page_table), torch.promote_types(data.dtype, torch.float32)
-    if checks.values_wanted(k):
-        checks.token_numbers(capacity, lengths=lengths, starts=starts)
-        checks.finite(k_scale=k_scales)
+    check_cache_values(k, lengths, starts, page_table, k_scales)
     for row, end in enumerate(lengths.clamp(0, capacity).tolist()):
         start = 0 if starts is None else min(max(int(starts[row]), 0), end)
         if start == end or not new_tokens:

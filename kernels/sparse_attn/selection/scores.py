@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_attn.core.caches import live_tokens
+from sparse_attn.core.configs import size_class
 from sparse_attn.core.device import Device
 from sparse_attn.core.launch import Launch, ceil_div, early_start, power_of_two, take_turn
 from sparse_attn.core.numerics import column_sums, dot, round_to
@@ -124,11 +125,12 @@ def plan_scores(
     """The launches that fill `scores` and `logits`, from [B, T, Hq, D] queries."""
     data, block_size = summaries
     batch, key_heads, blocks, parts, size = data.shape
-    group, early, is_pooled = q.shape[2] // key_heads, device.has_dependent_launch, parts == 1
+    group, early = q.shape[2] // key_heads, device.has_dependent_launch
+    is_pooled = summaries.is_pooled
     room = CHUNK_BYTES // 8 if device.is_cramped else CHUNK_BYTES
     widens = is_pooled and q.dtype != data.dtype
     item = 4 if widens else data.element_size()
-    chunk = max(16, room // (parts * max(64, power_of_two(size)) * item))
+    chunk = max(16, room // (parts * size_class(size) * item))
     shape = Shape(size, group, power_of_two(group), block_size, chunk, widens, early)
     rows, ends = POOLED_ROWS if is_pooled else shape.rows, (table(lengths), table(starts))
     args = (

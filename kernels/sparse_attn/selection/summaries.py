@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_attn.core.caches import capacity_of, live_tokens, page_numbers, pages_of, within_page
+from sparse_attn.core.configs import size_class
 from sparse_attn.core.device import Device
 from sparse_attn.core.fp8 import cache_view, head_scale, scale_of, widen
 from sparse_attn.core.launch import Launch, ceil_div, early_start, power_of_two, take_turn
@@ -24,6 +25,10 @@ class Summaries(NamedTuple):
     ``"pooled"`` it is ``[B, Hk, m, 1, D]``: the mean key."""
     block_size: int
     """Tokens in a block."""
+
+    @property
+    def is_pooled(self) -> bool:
+        return self.data.shape[3] == PARTS["pooled"]
 
 
 class Shape(NamedTuple):
@@ -85,14 +90,14 @@ def plan_summaries(
     data, capacity = summaries.data, capacity_of(k, page_table)
     # A block that is larger than the cache holds no more tokens, and would take more steps.
     block_size = min(summaries.block_size, power_of_two(capacity))
-    batch, key_heads, blocks, parts, size = data.shape
+    batch, key_heads, blocks, _, size = data.shape
     touched = min(blocks, blocks_touched(new_tokens, block_size))
     pages, page_size = pages_of(k, page_table)
-    keys_per_step = min(power_of_two(block_size), 8192 // max(64, power_of_two(size)))
+    keys_per_step = min(power_of_two(block_size), 8192 // size_class(size))
     shape = Shape(size, block_size, page_size, keys_per_step, device.has_dependent_launch)
     args = (
         cache_view(k, device), view(data[:, :, :, 0]),
-        view(data[:, :, :, 1]) if parts == 2 else None, table(lengths), table(starts), pages,
-        scale_of(k, k_factor, k_scales), capacity, key_heads, touched, blocks,
+        None if summaries.is_pooled else view(data[:, :, :, 1]), table(lengths), table(starts),
+        pages, scale_of(k, k_factor, k_scales), capacity, key_heads, touched, blocks,
     )  # fmt: skip
     return Launch(summarize, batch * touched * key_heads, (*args, shape), early_start(shape.early))

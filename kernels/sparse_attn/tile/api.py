@@ -7,10 +7,10 @@ from torch import Tensor
 
 from sparse_attn.core import checks
 from sparse_attn.core.backends import chosen, require_kernels
+from sparse_attn.core.checks import Triple
 from sparse_attn.tile import operators
 from sparse_attn.tile.arguments import check_values, checked_call, heads_first
 from sparse_attn.tile.reference import tile_reference
-from sparse_attn.tile.walk import Triple
 
 
 def sliding_tile_attention(

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from sparse_attn.core import checks, launch
+from sparse_attn.core.checks import Triple
+from sparse_attn.tile.call import Call
 from sparse_attn.tile.order import video_tokens
-from sparse_attn.tile.plan import Call
-from sparse_attn.tile.walk import MAX_TILES, Triple
+from sparse_attn.tile.walk import MAX_TILES
 
 MAX_LISTED = 256  # windows: a list travels in the launch's arguments, which hold 4 KiB
 
@@ -42,7 +43,7 @@ def checked_call(
     else:
         text_lengths = checks.integer("text_lengths", text_lengths, 0, text)
     windows = _checked_windows(window_tiles, heads, q.device)
-    scale = checks.scale("scale", scale)
+    scale = checks.optional_number("scale", scale)
     return Call(q, k, v, canvas, tile, windows, text_lengths, order == "tile", scale)
 
 

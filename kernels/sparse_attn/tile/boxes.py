@@ -3,8 +3,8 @@
 import functools
 import math
 
+from sparse_attn.core.checks import Triple
 from sparse_attn.core.launch import ceil_div
-from sparse_attn.tile.walk import Triple
 
 
 def boxes_on_axis(size: int, tile: int, side: int, window: int = 1) -> int:

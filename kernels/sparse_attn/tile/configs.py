@@ -1,7 +1,8 @@
 """Launch settings for the portable sliding tile kernels."""
 
+from sparse_attn.core.configs import CRAMPED, Config, Configs, size_class
 from sparse_attn.core.device import Device
-from sparse_attn.core.launch import CRAMPED, Config, Configs, power_of_two
+from sparse_attn.core.launch import power_of_two
 
 # By the largest head size that each serves.
 LARGE_MEMORY = {  # 227 KiB for a program: H100, B200
@@ -28,9 +29,9 @@ def tile_configs(device: Device, tile_tokens: int, head_size: int, itemsize: int
     if device.is_interpreter:
         configs = INTERPRETED
     else:
-        half = LARGE_MEMORY if device.shared_memory >= 227 * 1024 else SMALL_MEMORY
+        half = LARGE_MEMORY if device.has_large_memory else SMALL_MEMORY
         table = CRAMPED if device.is_cramped else FP32 if itemsize == 4 else half
-        configs = table[max(64, power_of_two(head_size))]
+        configs = table[size_class(head_size)]
     own = max(16, power_of_two(tile_tokens))
 
     def cut(config: Config) -> Config:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from sparse_attn.core import checks
+from sparse_attn.core.checks import Triple
 from sparse_attn.core.launch import ceil_div
-from sparse_attn.tile.walk import Triple
 
 
 def to_tiles(x: Tensor, canvas: Triple, tile: Triple, dim: int = 1) -> Tensor:

@@ -2,42 +2,27 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sparse_attn.core import tma
+from sparse_attn.core.checks import Triple
+from sparse_attn.core.configs import Configs
 from sparse_attn.core.device import Device
 from sparse_attn.core.gradients import Saved, save
-from sparse_attn.core.launch import Configs, Launch, ceil_div
-from sparse_attn.core.softmax import base_two
+from sparse_attn.core.launch import Launch, ceil_div
+from sparse_attn.core.softmax import base_two, scale_or_default
 from sparse_attn.core.views import disguise, padded, table, view
 from sparse_attn.hopper import support
 from sparse_attn.hopper.sums import plan_sums
 from sparse_attn.tile import boxes
 from sparse_attn.tile.backward import tile_key_gradients, tile_query_gradients
+from sparse_attn.tile.call import Call
 from sparse_attn.tile.configs import tile_configs
 from sparse_attn.tile.kernel import attend_tiles
-from sparse_attn.tile.walk import MAX_TILES, WINDOW_BITS, Problem, Shape, Triple
-
-
-class Call(NamedTuple):
-    """The arguments of `sliding_tile_attention`, with q, k and v as [B, heads, S, D] views."""
-
-    q: torch.Tensor
-    k: torch.Tensor
-    v: torch.Tensor
-    canvas: Triple
-    tile: Triple
-    windows: list[Triple] | torch.Tensor  # a list holds one for all heads, or one for each
-    text_lengths: int | torch.Tensor
-    tile_order: bool
-    scale: float | None
-
-    @property
-    def text(self) -> int:
-        return self.q.shape[2] - math.prod(self.canvas)
+from sparse_attn.tile.walk import MAX_TILES, WINDOW_BITS, Problem, Shape
 
 
 def plan(call: Call, out: torch.Tensor, lse: torch.Tensor, device: Device, backend: str) -> Launch:
@@ -74,7 +59,7 @@ def pack(window: Triple) -> int:
 
 
 def lay_out(call: Call, queries: int, keys: int) -> tuple[int, Problem, float, Shape]:
-    """The number of programs, and the last three arguments of any of the kernels."""
+    """The number of programs, and the kernels' `problem`, `scale` and `SHAPE`."""
     (batch, heads, _, key_size), canvas, tile = call.q.shape, call.canvas, call.tile
     query_box, key_box = boxes.query_box(canvas, tile, queries), boxes.key_box(canvas, tile, keys)
     per_head = boxes.count_boxes(canvas, tile, query_box) + ceil_div(call.text, queries)
@@ -168,11 +153,11 @@ def plan_backward(
     call, (out, lse), (grad_out, grad_lse) = as_raster(call), results, upstream
     q, k, v, configs = call.q, call.k, call.v, configs_for(call, device)
     saved, (grad_q, grad_k, grad_v) = save(q, k, v, grad_out), map(view, grads)
-    factor = q.shape[3] ** -0.5 if call.scale is None else call.scale
+    factor = scale_or_default(call.scale, q.shape[3])
 
     programs, problem, scale, shape = lay_out(call, *configs.queries[:2])
-    suits = (fills_half(call) or backend == "hopper") and shape.sign == 1 and not call.tile_order
-    if suits and support.takes_backward((q, k, v, grad_out), device, backend):
+    suits = shape.sign == 1 and not call.tile_order
+    if suits and support.takes_backward((q, k, v, grad_out), device, backend, fills_half(call)):
         begin, sums, end = plan_sums(saved, (out, lse, grad_lse), grads[0], factor)
         return [begin, plan_hopper_backward(call, saved, (sums, grad_k, grad_v), factor), end]
     forward = view(out), table(lse), table(grad_lse)

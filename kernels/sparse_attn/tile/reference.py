@@ -5,8 +5,8 @@ from torch import Tensor
 
 from sparse_attn.core.launch import ceil_div
 from sparse_attn.core.reference import CHUNK, masked_attention, result_dtypes
+from sparse_attn.tile.call import Call
 from sparse_attn.tile.order import tile_coordinates, to_tiles
-from sparse_attn.tile.plan import Call
 
 
 def window_mask(call: Call, tiles: Tensor, head: int, queries: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Which queries a program owns and which keys it walks. Both tile kernels use these helpers.
+"""Which queries a program owns and which keys it walks. Every tile kernel uses these helpers.
 
 A *box* is a block of the canvas with power-of-two sides, which fills one tile of registers. A
 program owns one box of queries. It walks a *run* of consecutive keys, and the boxes that
@@ -12,9 +12,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from sparse_attn.core.checks import Triple
 from sparse_attn.core.views import entry, load_clamped, reveal
 
-Triple = tuple[int, int, int]
 WINDOW_BITS = tl.constexpr(20)  # for each axis of a window that is passed by value
 MAX_TILES = tl.constexpr(2**WINDOW_BITS.value - 1)  # on one axis
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from sparse_attn.core.checks import Triple
 from sparse_attn.dense.api import attention
 from sparse_attn.tile.api import sliding_tile_attention
-from sparse_attn.tile.walk import Triple
 from sparse_attn.windows.geometry import cut, full_window
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from sparse_attn.core import checks
-from sparse_attn.tile.walk import Triple
+from sparse_attn.core.checks import Triple
+from sparse_attn.windows.geometry import rounded_up_to_odd
 
 FORMAT, VERSION = "sparse_attn window strategy", 1
 FIELDS = ("canvas", "tile", "timesteps", "windows")
@@ -81,7 +82,7 @@ def fastvideo_windows(found: dict[str, Any]) -> list[list[list[Triple]]]:
     for key, window in found.items():
         if not re.fullmatch(r"[0-9]+_[0-9]+_[0-9]+", key):
             raise ValueError(f'a key must be "step_layer_head", such as "0_0_0", got "{key}"')
-        t, h, w = [size | 1 for size in checks.triple(f'"{key}"', window)]
+        t, h, w = rounded_up_to_odd(checks.triple(f'"{key}"', window))
         if given.setdefault(tuple(map(int, key.split("_"))), (t, h, w)) != (t, h, w):
             raise ValueError(f'the key "{key}" repeats another, with a different window')
     steps, layers, heads = [1 + max(numbers) for numbers in zip((0, 0, 0), *given)]

@@ -5,13 +5,18 @@ A *reach* is in tokens: on each axis, a query sees at least so many on either si
 
 import math
 
+from sparse_attn.core.checks import Triple
 from sparse_attn.core.launch import ceil_div
-from sparse_attn.tile.walk import Triple
 
 FASTVIDEO_TILE = (6, 8, 8)
 REACH = FASTVIDEO_TILE  # that of its window (3, 3, 3)
 # Each is one box of the kernel. Thinner ones would stretch the window along their long side.
 TILES = ((2, 8, 8), (4, 4, 8), (4, 8, 4), (8, 4, 4), (2, 4, 16), (2, 16, 4), (1, 8, 16), (1, 16, 8))
+
+
+def rounded_up_to_odd(window: Triple) -> Triple:
+    """The window that FastVideo means by this one."""
+    return window[0] | 1, window[1] | 1, window[2] | 1
 
 
 def full_window(canvas: Triple, tile: Triple) -> Triple:

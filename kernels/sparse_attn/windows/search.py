@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from sparse_attn.core import checks
+from sparse_attn.core.checks import Triple
 from sparse_attn.tile.arguments import checked_call
-from sparse_attn.tile.walk import Triple
 from sparse_attn.windows import geometry
 from sparse_attn.windows.attend import attend
 from sparse_attn.windows.strategy import WindowStrategy
@@ -116,7 +116,7 @@ class WindowSearch:
                 within it, and stays dense if there is none. With None, a head gets the candidate
                 that is closest to dense. A head whose errors are NaN stays dense either way.
         """
-        budget, errors = checks.scale("budget", budget), self.errors
+        budget, errors = checks.optional_number("budget", budget), self.errors
         if budget is None:
             fits = errors <= errors.nan_to_num(math.inf).amin(-1, keepdim=True)
         elif budget >= 0:

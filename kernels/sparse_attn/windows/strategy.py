@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparse_attn.core import checks
-from sparse_attn.tile.walk import Triple
+from sparse_attn.core.checks import Triple
 from sparse_attn.windows import files, geometry
 
 
@@ -123,5 +123,5 @@ def checked_timesteps(timesteps: Any, steps: int | None = None) -> tuple[float, 
             f"timesteps must have one entry for each of {steps} steps, got {len(given)}"
         )
     for step, each in enumerate(given):
-        checks.scale(f"timesteps[{step}]", each)
+        checks.number(f"timesteps[{step}]", each)
     return tuple(map(float, given))

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from sparse_attn.core.checks import Triple
 from sparse_attn.integrations import ulysses
 from sparse_attn.integrations.diffusers.models import parts_of
 from sparse_attn.integrations.diffusers.passes import Layer, Rotary, Video, rotary_for
-from sparse_attn.tile.walk import Triple
 
 ATTRIBUTE = "_sparse_attn"
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparse_attn.core.checks import Triple
 from sparse_attn.integrations import ulysses
 from sparse_attn.integrations.ranks import Ranks
-from sparse_attn.tile.walk import Triple
 from sparse_attn.windows.attend import attend
 from sparse_attn.windows.geometry import full_window
 

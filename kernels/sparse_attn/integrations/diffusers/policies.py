@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparse_attn.core.checks import Triple
 from sparse_attn.integrations.diffusers.passes import Video
 from sparse_attn.integrations.diffusers.steps import Steps
 from sparse_attn.integrations.ranks import Ranks
-from sparse_attn.tile.walk import Triple
 from sparse_attn.windows import geometry
 from sparse_attn.windows.search import WindowSearch
 from sparse_attn.windows.strategy import WindowStrategy

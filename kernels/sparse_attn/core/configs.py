@@ -1,0 +1,37 @@
+"""What the tables of launch settings have in common."""
+
+from typing import NamedTuple
+
+from sparse_attn.core.launch import power_of_two
+
+
+class Config(NamedTuple):
+    """The launch settings of a kernel that multiplies tiles of queries by tiles of keys."""
+
+    own: int  # tokens in the tile that a program owns
+    step: int  # tokens of the other side in one step
+    warps: int
+    stages: int
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
+
+
+class Configs(NamedTuple):
+    forward: Config
+    queries: Config  # the backward kernel that owns queries
+    keys: Config
+
+
+# For any pattern of keys on a cramped device, by the largest head size that each serves.
+CRAMPED = {
+    64: Configs(Config(32, 32, 8, 1), *2 * [Config(32, 16, 8, 1)]),
+    128: Configs(Config(32, 32, 8, 1), *2 * [Config(16, 16, 8, 1)]),
+    256: Configs(Config(16, 16, 8, 1), *2 * [Config(8, 16, 8, 1)]),
+}
+
+
+def size_class(head_size: int) -> int:
+    """The entry of a table that serves this head size."""
+    return max(64, power_of_two(head_size))
