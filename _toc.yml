@@ -4,24 +4,37 @@ parts:
   - caption: Start
     chapters:
       - file: book/setup
-  - caption: Chapters
+      - file: book/which_call
+  - caption: Foundations
     numbered: 1
     chapters:
       - file: book/attention_cost
       - file: book/online_softmax
       - file: book/full_kernel
       - file: book/backward_pass
+  - caption: Decoding
+    numbered: 1
+    chapters:
       - file: book/split_kv
       - file: book/split_count
       - file: book/topk_gather
       - file: book/choosing_blocks
       - file: book/server_caches
       - file: book/real_model
+  - caption: Video
+    numbered: 1
+    chapters:
       - file: book/tile_windows
       - file: book/video_model
+  - caption: Making it fast and right
+    numbered: 1
+    chapters:
       - file: book/hopper_limit
       - file: book/testing
   - caption: Reference
     chapters:
       - file: book/api
       - file: book/benchmarks
+      - file: book/architecture
+      - file: book/glossary
+      - file: book/bibliography

@@ -32,10 +32,13 @@ def runs_kernels(notebook: Any) -> bool:
     return "banner()" in stamps.code(notebook)
 
 
-def execute(path: Path, **environment: str) -> Any:
-    """The notebook with this machine's outputs. The file is not changed; a failing cell raises."""
-    started = time.monotonic()
-    notebook = nbformat.read(path, as_version=4)
+def execute(path: Path, notebook: Any = None, **environment: str) -> Any:
+    """The notebook with this machine's outputs. The file is not changed; a failing cell raises.
+
+    A `notebook` is run in place of the file's contents.
+    """
+    started, notebook = time.monotonic(), notebook or nbformat.read(path, as_version=4)
+    print(f"running {path.name}", flush=True)
     with tempfile.TemporaryDirectory() as sockets:  # so that the kernel opens no network port
         config = Config({"KernelManager": {"transport": "ipc", "ip": f"{sockets}/kernel"}})
         client = NotebookClient(

@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 
 import triton
 
+from sparse_attn.hopper.support import has_pipeline
 from tools import launches
 from tools.offline import Resources, compile_for, loses_an_operand, resources, spills_in_a_step
-from tools.settings import BF16, MAIN, PACKED, has_pipeline, settings
+from tools.settings import BF16, MAIN, PACKED, settings
 from tools.targets import TARGETS
 
 RECORD = Path(__file__).parents[1] / "book" / "results" / "targets.json"

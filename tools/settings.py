@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import triton
 
-from sparse_attn.core.device import Device, release
+from sparse_attn.core.device import Device
 from sparse_attn.core.launch import Launch
 from sparse_attn.decoding.combine import plan_combine
 from sparse_attn.hopper import support
@@ -72,12 +71,8 @@ def tile_calls(device: Device) -> Calls:
     yield "partial tiles D=59", portable(FP16, 59)
 
 
-def has_pipeline(device: Device) -> bool:
-    return device.is_hopper and release(triton.__version__) in support.TRITON_RELEASES
-
-
 def hopper_calls(device: Device) -> Calls:
-    if not has_pipeline(device):
+    if not support.has_pipeline(device):
         return
     dense = functools.partial(launches.dense_launches, device, "hopper", BF16)
     tiles = functools.partial(launches.tile_launches, device, "hopper")

@@ -1,13 +1,18 @@
 """What every chapter imports first. Without a GPU, it turns on Triton's interpreter."""
 
-from companion.environment import DEVICE, ON_GPU, banner
-from companion.exercises import caught, grade
+from companion.environment import CRAMPED, DEVICE, HALF, HOPPER, ON_GPU, ROOMY, banner
+from companion.exercises import assert_equal, caught, grade
 from companion.measuring import benchmark, measured
-from companion.showing import figure, listing, say, table
+from companion.showing import figure, listing, playable, progress, say, table
 
 __all__ = [
+    "CRAMPED",
     "DEVICE",
+    "HALF",
+    "HOPPER",
     "ON_GPU",
+    "ROOMY",
+    "assert_equal",
     "banner",
     "benchmark",
     "caught",
@@ -15,6 +20,8 @@ __all__ = [
     "grade",
     "listing",
     "measured",
+    "playable",
+    "progress",
     "say",
     "table",
 ]

@@ -1,4 +1,4 @@
-"""Where a chapter runs."""
+"""Where a chapter runs, and what suits that machine."""
 
 import os
 import sys
@@ -21,10 +21,35 @@ if not ON_GPU:
     # The interpreter computes with numpy, which warns of the overflows that a GPU takes quietly.
     warnings.filterwarnings("ignore", module="triton.runtime.interpreter")
 
+import triton  # noqa: E402
+
+from sparse_attn.core.device import describe  # noqa: E402
+from sparse_attn.hopper.support import has_pipeline  # noqa: E402
+
+
+def _gibibytes() -> float:
+    """The GPU memory that this process may use."""
+    total = torch.cuda.get_device_properties().total_memory
+    return total * torch.cuda.get_per_process_memory_fraction() / 2**30
+
+
+_FACTS = describe(torch.empty(0, device=DEVICE).device)
+HOPPER = has_pipeline(_FACTS)  # the Gluon kernels can run
+HALF = torch.float16 if 0 < _FACTS.capability < 80 else torch.bfloat16  # a T4 has no bf16
+CRAMPED = _FACTS.is_cramped  # 64 KiB of shared memory, and room for small tiles only
+ROOMY = ON_GPU and _gibibytes() >= 32  # the largest examples fit; all others fit in 16 GB
+
 
 def banner() -> None:
-    """Print what produced this chapter's outputs."""
-    import triton
-
+    """Print what produced this chapter's outputs, and how it differs from the text's H100."""
     where = torch.cuda.get_device_name() if ON_GPU else "a CPU, at small sizes in the interpreter"
     print(f"Run on {where}, with torch {torch.__version__} and Triton {triton.__version__}.")
+    if ON_GPU and not HOPPER:
+        print(
+            "The Hopper pipeline needs an sm_90 GPU and Triton 3.6, so the portable kernels run "
+            "here. The text describes an H100's timings, and yours will differ."
+        )
+    if torch.float16 == HALF:
+        print("This GPU has no bf16 arithmetic. Where the text says bf16, the cells use fp16.")
+    if ON_GPU and not ROOMY:
+        print(f"With {_gibibytes():.0f} GiB of memory, the largest examples are cut down.")

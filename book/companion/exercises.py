@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 
 @contextlib.contextmanager
 def caught() -> Iterator[None]:
@@ -14,6 +16,23 @@ def caught() -> Iterator[None]:
         print(f"Caught: {failure}")
     else:
         raise AssertionError("the planted bug passed the check")
+
+
+def assert_equal(found: Any, expected: Any, name: str = "the answer", within: float = 0.0) -> None:
+    """For numbers, lists or tensors that must agree. A failure names the first wrong entry."""
+    if found is None:
+        raise AssertionError(f"{name} is None: does the function return its result?")
+    found, expected = (torch.as_tensor(x, dtype=torch.float64).cpu() for x in (found, expected))
+    if found.shape != expected.shape:
+        shapes = list(found.shape), list(expected.shape)
+        raise AssertionError(f"{name} has the shape {shapes[0]}, and should have {shapes[1]}")
+    wrong = ~((found == expected) | ((found - expected).abs() <= within))
+    if wrong.any():
+        first = tuple(wrong.nonzero()[0].tolist())
+        where = f"{name}{list(first) or ''}"
+        fault = f"{where} is {found[first]:.7g} and should be {expected[first]:.7g}"
+        count = f"; {wrong.sum()} of {wrong.numel()} entries are wrong"
+        raise AssertionError(fault + count if first else fault)
 
 
 def grade(answer: Any, checker: Callable[[Any], object]) -> None:

@@ -5,12 +5,16 @@ import html
 import inspect
 import io
 import textwrap
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
 import matplotlib.pyplot as plt
 from IPython.display import HTML, Markdown, display
 from matplotlib.figure import Figure
+
+PLAYABLE = Path(__file__).parent.parent / "playable"
+T = TypeVar("T")
 
 
 def listing(*objects: Any) -> None:
@@ -51,3 +55,33 @@ def figure(drawn: Figure, caption: str, alt: str) -> None:
     image = f'<img src="{source}" alt="{html.escape(alt)}" style="max-width: 100%">'
     caption = f"<figcaption>{html.escape(caption)}</figcaption>"
     display(HTML(f'<figure class="plot">{image}{caption}</figure>'))
+
+
+def playable_markup(name: str, caption: str) -> str:
+    """One of the figures in `playable/`, with all that it needs inside it."""
+    style, common, own = (
+        (PLAYABLE / file).read_text() for file in ("common.css", "common.js", f"{name}.js")
+    )
+    roots = f"document.querySelectorAll('.playable.{name} > div:empty')"
+    return (
+        f'<figure class="playable {name}"><style>{style}</style><div></div>'
+        f"<figcaption>{html.escape(caption)}</figcaption></figure>"
+        f"<script>{roots}.forEach((root) => {{\n{common}{own}}});</script>"
+    )
+
+
+def playable(name: str, caption: str) -> None:
+    """Show a figure with controls. It needs no kernel, server or network once it is shown."""
+    display(HTML(playable_markup(name, caption)))
+
+
+def progress(items: Iterable[T], label: str) -> Iterator[T]:
+    """Go through the items under a progress bar, which is taken away at the end."""
+    items, line = list(items), display(HTML(""), display_id=True)
+    try:
+        for done, item in enumerate(items):
+            bar = f'<progress value="{done}" max="{len(items)}"></progress>'
+            line.update(HTML(f"{bar} {html.escape(label)}: {done + 1} of {len(items)}"))
+            yield item
+    finally:
+        line.update(HTML(""))

@@ -20,6 +20,10 @@ TRITON_RELEASES = ((3, 6),)  # Gluon is experimental, and changes between releas
 OPTIONS = {"num_warps": 4, "maxnreg": 168}
 
 
+def has_pipeline(device: Device) -> bool:
+    return device.is_hopper and release(triton.__version__) in TRITON_RELEASES
+
+
 def takes(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, device: Device, backend: str,
     lacking: list[str], is_faster: bool,
