@@ -7,7 +7,8 @@ BIN := $(VENV)/bin
 NEWEST := .venv-newest
 READY := $(VENV)/.installed
 
-.PHONY: book pages test test-newest lint compile compile-all fuzz sanitize mutants stale refresh bench
+.PHONY: book pages lab test test-site test-newest test-package lint compile compile-all
+.PHONY: fuzz sanitize mutants stale refresh rehearse bench
 
 book: $(READY)
 	$(BIN)/python -m tools.build_book
@@ -15,8 +16,17 @@ book: $(READY)
 pages: $(READY)
 	$(BIN)/python -m tools.build_book --stored
 
+lab: $(BIN)/jupyter-lab
+	$(BIN)/jupyter-lab book/index.ipynb $(OPTIONS)
+
 test: $(READY)
-	$(BIN)/python -m pytest -n $(JOBS) --nbmake --nbmake-timeout 900 tests book
+	$(BIN)/python -m pytest -n $(JOBS) --nbmake --nbmake-timeout 900 book tests
+
+test-site: pages
+	$(BIN)/python -m pytest -n $(JOBS) tests/site
+
+test-package: $(READY)
+	$(BIN)/python -m tools.check_package
 
 test-newest: $(NEWEST)/.installed
 	PYTHONPATH=kernels env -u TRITON_INTERPRET $(NEWEST)/bin/python -m tools.compile_kernels \
@@ -50,6 +60,9 @@ stale: $(READY)
 refresh: $(READY)
 	$(BIN)/python -m tools.chapters refresh $(CHAPTERS)
 
+rehearse: $(READY)
+	$(BIN)/python -m tools.rehearse $(CHAPTERS)
+
 bench: $(READY)
 	$(BIN)/python -m sparse_attn.bench --json book/results/benchmark.json --overwrite
 
@@ -57,6 +70,9 @@ $(READY): requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --requirement requirements.txt --editable .
 	touch $@
+
+$(BIN)/jupyter-lab: | $(READY)
+	$(BIN)/python -m pip install --quiet "jupyterlab>=4,<5"
 
 # Triton comes second, because a CUDA build of torch pins an older one.
 $(NEWEST)/.installed: requirements-newest.txt

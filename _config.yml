@@ -10,11 +10,18 @@ parse:
   myst_enable_extensions: [dollarmath]
 
 sphinx:
-  extra_extensions:
-    - sphinx.ext.autodoc
-    - sphinx.ext.napoleon
-    - sphinx-mathjax-offline
   config:
+    extensions:  # Jupyter Book's own list has two that load scripts from other sites
+      - sphinx_togglebutton
+      - sphinx_copybutton
+      - myst_nb
+      - jupyter_book
+      - sphinx_external_toc
+      - sphinx_multitoc_numbering
+      - sphinx_book_theme
+      - sphinx.ext.autodoc
+      - sphinx.ext.napoleon
+      - sphinx-mathjax-offline
     autodoc_typehints: none
     myst_heading_anchors: 2
     nb_merge_streams: true

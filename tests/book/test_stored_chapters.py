@@ -10,18 +10,11 @@ STORED = {
     name: nbformat.read(path, as_version=4)
     for name, path in chapters.notebooks(chapters.ROOT).items()
 }
-AWAITING_A_GPU = {name: STORED.pop(name) for name in ["testing"]}
 CHAPTERS = [name for name, notebook in STORED.items() if chapters.runs_kernels(notebook)]
 
 
 def outputs(name):
     return [output for cell in STORED[name].cells for output in cell.get("outputs", [])]
-
-
-def test_a_chapter_that_no_gpu_has_run_stores_nothing():
-    for notebook in AWAITING_A_GPU.values():
-        assert stamps.KEY not in notebook.metadata, "it has been refreshed: take it off the list"
-        assert not any(cell.get("outputs") for cell in notebook.cells)
 
 
 @pytest.mark.parametrize("name", STORED)
@@ -42,7 +35,7 @@ def test_says_which_gpu_produced_it(name):
 @pytest.mark.parametrize("name", CHAPTERS)
 def test_recorded_timings_are_from_the_stored_run(name):
     records = re.findall(r'measured\(\s*"(\w+)"', stamps.code(STORED[name]))
-    assert records
+    assert records or name == "testing"  # which times nothing
     for record in records:
         stored = json.loads((chapters.ROOT / f"book/results/{record}.json").read_text())
         assert stored["machine"]["gpu"] == STORED[name].metadata[stamps.KEY]["machine"]["gpu"]
