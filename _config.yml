@@ -11,11 +11,12 @@ parse:
 
 sphinx:
   config:
-    extensions:  # Jupyter Book's own list has two that load scripts from other sites
+    extensions:  # Jupyter Book's own, without Thebe, whose script fails on each page
       - sphinx_togglebutton
       - sphinx_copybutton
       - myst_nb
       - jupyter_book
+      - sphinx_comments
       - sphinx_external_toc
       - sphinx_multitoc_numbering
       - sphinx_book_theme
