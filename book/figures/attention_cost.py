@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch, Rectangle
+from matplotlib.patches import Rectangle
 
-from figures.style import BLUE, GREY, ORANGE, PALE, SKY, panels
+from figures.style import BLUE, GREY, ORANGE, PALE, SKY, legend, panels
 
 
 def pairs() -> Figure:
@@ -26,13 +26,12 @@ def pairs() -> Figure:
         colours = ListedColormap([PALE, BLUE])
         ax.pcolormesh(computed, cmap=colours, edgecolor="white", linewidth=0.3)
         title = f"{name}\n{computed.sum()} pairs, {computed.any(0).sum()} keys read"
-        ax.set(title=title, xlabel="key (tokens)", ylim=(tokens, 0), aspect="equal")
+        ax.set(title=title, xlabel="key $j$", ylim=(tokens, 0), aspect="equal")
         ax.set_xticks(range(0, tokens + 1, block))
         ax.set_yticks(range(0, tokens + 1, block))
         ax.spines[:].set_visible(False)
-    axes[0].set_ylabel("query (tokens)")
-    legend = [Patch(color=BLUE, label="computed"), Patch(color=PALE, label="not computed")]
-    fig.legend(handles=legend, loc="outside lower center", ncols=2)
+    axes[0].set_ylabel("query $i$")
+    legend(fig, {"computed": BLUE, "not computed": PALE})
     return fig
 
 
@@ -93,7 +92,8 @@ def roofline(
         lowest = min((intensity, rate) for _, n, intensity, rate in points if n == queries)
         ax.annotate(f"{queries:,}", lowest, (3, -17), textcoords="offset points", ha="center")
     ax.set(xlabel="intensity (FLOPs a byte)", ylabel="speed (TFLOP/s)")
-    ax.set(xlim=(left, right), ylim=(left * bandwidth, 1.8 * peak))
+    slowest = min(left * bandwidth, *(0.6 * point[3] for point in points))
+    ax.set(xlim=(left, right), ylim=(slowest, 1.8 * peak))
     ax.xaxis.set_major_formatter("{x:,.0f}")
     ax.yaxis.set_major_formatter("{x:,.0f}")
     ax.legend(loc="upper left")
