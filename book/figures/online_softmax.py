@@ -72,7 +72,7 @@ def running_state(
 
 def errors(gains: Sequence[int], found: Mapping[str, Sequence[Accuracy]]) -> Figure:
     """The accuracy rule's three numbers against the size of the logits, a panel for each dtype."""
-    fig, axes = panels(1, len(found), height=3.2, sharey=True)
+    fig, (axes,) = panels(1, len(found), height=3.2, sharey=True, squeeze=False)
     for ax, (dtype, results) in zip(axes, found.items()):
         ax.loglog(gains, [each.allowed for each in results], "--", color=GREY, label="allowed")
         plain = [each.plain_error for each in results]
