@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch, Rectangle
+from matplotlib.patches import Rectangle
 from torch import Tensor
 
-from figures.style import BLUE, ORANGE, PALE, SKY, panels
+from figures.style import BLUE, ORANGE, PALE, SKY, legend, panels
 
 KINDS = {"skipped": PALE, "clean": BLUE, "masked": ORANGE}  # numbered in this order
 
@@ -26,8 +26,7 @@ def _tiles(ax: Any, kinds: Tensor, queries: int, keys: int, tile: int, title: st
 
 def _label_tiles(fig: Figure) -> None:
     fig.axes[0].set_ylabel("query $i$")
-    handles = [Patch(color=colour, label=kind) for kind, colour in KINDS.items()]
-    fig.legend(handles=handles, loc="outside lower center", ncols=3)
+    legend(fig, KINDS)
 
 
 def three_ways(tokens: int, tile: int) -> Figure:
@@ -92,16 +91,16 @@ def dropout(weights: Mapping[str, Tensor]) -> Figure:
         ticks = range(0, len(x), 16)
         ax.set(title=title, xlabel="key $j$", xticks=ticks, yticks=ticks)
     axes[0].set_ylabel("query $i$")
-    fig.colorbar(image, ax=axes, label="weight after the softmax", shrink=0.75)
-    fig.legend(handles=[Patch(color=ORANGE, label="dropped")], loc="outside lower center")
+    fig.colorbar(image, ax=axes, label="weight $p_{ij}$", shrink=0.75)
+    legend(fig, {"dropped": ORANGE})
     return fig
 
 
-def ladder(measured: Mapping[str, float], predicted: Mapping[str, float]) -> Figure:
+def ladder(measured: Mapping[str, float], predicted: Mapping[str, float], rival: str) -> Figure:
     """Measured milliseconds as bars, and predicted ones as marks."""
     fig, ax = panels(height=3.1)
     names = list(measured)
-    colours = [ORANGE if n == "cuDNN" else BLUE if n.startswith("sa.") else SKY for n in names]
+    colours = [ORANGE if n == rival else BLUE if n.startswith("sa.") else SKY for n in names]
     ax.barh(names, list(measured.values()), 0.6, color=colours)
     marks = [predicted[name] for name in names]
     ax.plot(marks, names, "|", color="black", markersize=22, mew=2, label="predicted from tiles")
