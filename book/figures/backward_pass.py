@@ -1,12 +1,12 @@
 """Figures for the chapter on the backward pass."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from figures.style import BLUE, GREY, ORANGE, PALE, RED, SKY, panels
+from figures.style import BLUE, GREY, ORANGE, PALE, RED, SKY, legend, panels
 
 TILES = 5  # on each side of the drawn matrix
 
@@ -50,9 +50,9 @@ def ownership() -> Figure:
     _arrow(by_query, (0.3, own + 0.5), (margin + 0.1, own + 0.5), "black")
     for ax in (atomic, by_query):
         ax.text(margin + 0.5, -0.2, "dQ", ha="center", va="bottom")
-    key = {"visited by one program": SKY, "written by it alone": BLUE, "added to by all": RED}
-    handles = [Rectangle((0, 0), 1, 1, facecolor=colour) for colour in key.values()]
-    fig.legend(handles, list(key), loc="outside lower center", ncols=3)
+    legend(
+        fig, {"visited by one program": SKY, "written by it alone": BLUE, "added to by all": RED}
+    )
     return fig
 
 
@@ -74,12 +74,14 @@ def memory(peaks: Mapping[str, Sequence[Sequence[int]]], bytes_per_token: int) -
     return fig
 
 
-def ladder(measured: Mapping[str, float], predicted: Mapping[str, float]) -> Figure:
+def ladder(
+    measured: Mapping[str, float], predicted: Mapping[str, float], rivals: Iterable[str]
+) -> Figure:
     """Measured milliseconds as bars, and predicted ones as marks."""
     fig, ax = panels(height=3.3)
     names = list(measured)
     colours = {name: BLUE for name in names if name.startswith("sa.")}
-    colours |= {"cuDNN": ORANGE, "SDPA flash": ORANGE}
+    colours |= dict.fromkeys(rivals, ORANGE)
     ax.barh(names, list(measured.values()), 0.6, color=[colours.get(name, SKY) for name in names])
     marks = [predicted[name] for name in names]
     label = "predicted from the number of products"
