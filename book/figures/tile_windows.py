@@ -81,7 +81,7 @@ def sweep(
     drawn, ax = panels(height=3.3)
     percent = [100 * share for share in shares.values()]
     end = 1.08 * max(percent)
-    ax.plot([0, end], [0, dense_ms * end / 100], "--", color=GREY, label="predicted from cuDNN")
+    ax.plot([0, end], [0, dense_ms * end / 100], "--", color=GREY, label="predicted")
     for (name, each), colour, marker in zip(times.items(), (BLUE, SKY), "os"):
         ax.plot(percent, each, marker, color=colour, label=name)
     for name, x, *ys in zip(shares, percent, *times.values()):
