@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from matplotlib.colors import LogNorm
+from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from torch import Tensor
 
-from figures.style import BLUE, GREY, ORANGE, PALE, SKY, cells, grid, legend, panels
+from figures.style import BLUE, GREY, ORANGE, PALE, RED, SKY, cells, grid, legend, panels
 
 
 def block_work(rest: float, attention: Mapping[str, float]) -> Figure:
@@ -50,10 +50,11 @@ def errors(
     """found: [heads, candidates]. `chosen` is each head's column."""
     drawn, ax = panels(height=3.4)
     shown = found.clamp(1e-3, 10).numpy()
-    image = ax.imshow(shown, cmap="Oranges", norm=LogNorm(1e-3, 10), aspect="auto")
+    shades = LinearSegmentedColormap.from_list("error", ["white", RED])
+    image = ax.imshow(shown, cmap=shades, norm=LogNorm(1e-3, 10), aspect="auto")
     for (row, column), error in np.ndenumerate(found.numpy()):
         text = "< 0.001" if error < 1e-3 else f"{error:#.2g}".rstrip(".")
-        ax.text(column, row, text, ha="center", va="center", color="w" if error > 0.5 else "k")
+        ax.text(column, row, text, ha="center", va="center")
     for row, column in enumerate(chosen):
         ax.add_patch(Rectangle((column - 0.47, row - 0.45), 0.94, 0.9, fill=False, ec=BLUE, lw=2.5))
     ax.set_xticks(range(len(labels)), labels)
