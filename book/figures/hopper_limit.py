@@ -48,7 +48,9 @@ def ladder(rates: Mapping[str, float], ceilings: Mapping[str, float]) -> Figure:
         BLUE if "library" in name else SKY if name[0].isdigit() else ORANGE for name in rates
     ]
     bars = axes.barh(list(rates), list(rates.values()), color=colours)
-    axes.bar_label(bars, fmt="%.0f", label_type="center")
+    digits = "%.0f" if min(rates.values()) >= 10 else "%.1f"
+    for label, colour in zip(axes.bar_label(bars, fmt=digits, label_type="center"), colours):
+        label.set_color("white" if colour == BLUE else "black")
     for (name, rate), colour in zip(ceilings.items(), (RED, GREY)):
         axes.axvline(rate, color=colour, linestyle="--", linewidth=1.2, label=name)
     axes.invert_yaxis()
