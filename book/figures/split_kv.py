@@ -73,7 +73,7 @@ def ladder(times: Mapping[str, float], predicted: float) -> Figure:
     colours = [BLUE if name.startswith("sa.decode") else SKY for name in times]
     bars = axis.barh(list(times), list(times.values()), color=colours, height=0.65)
     axis.bar_label(bars, fmt="%.1f", padding=3)
-    axis.axvline(predicted, color="black", linestyle="--", linewidth=1, label="bytes ÷ bandwidth")
+    axis.axvline(predicted, color=GREY, linestyle="--", linewidth=1, label="bytes ÷ bandwidth")
     axis.set(xlabel="time for one call (µs)", xlim=(0, 1.12 * max(times.values())))
     axis.invert_yaxis()
     axis.legend(loc="lower right")
