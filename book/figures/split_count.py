@@ -30,7 +30,7 @@ def waves(units: int, counts: Sequence[int], multiprocessors: int) -> Figure:
             axis.bar(wave / splits, multiprocessors, color=PALE, **place)
             axis.bar(wave / splits, busy, color=BLUE if wave < full else SKY, **place)
         if tail:
-            axis.text((full + 0.5) / splits, tail + 2, str(tail), ha="center", fontsize=7.5)
+            axis.text((full + 0.5) / splits, tail + 2, str(tail), ha="center", size="small")
         name = "1 split" if splits == 1 else f"{splits} splits"
         axis.set_title(f"{name}\ntime {(full + (tail > 0)) / splits:.2f}")
         axis.set(xlim=(0, 1), ylim=(0, 1.1 * multiprocessors))
@@ -81,11 +81,12 @@ def sweeps(shapes: Sequence[Mapping[str, Any]]) -> Figure:
     drawn, axes = panels(rows, 3, height=0.9 + 2.1 * rows, squeeze=False)
     for axis, shape in zip(axes.flat, shapes):
         times, model = shape["times"], shape["model"]
-        axis.plot(list(times), list(times.values()), ".-", color="black", lw=0.9, label="measured")
+        axis.plot(list(times), list(times.values()), ".-", color=GREY, lw=0.9, label="measured")
         axis.plot(list(model), list(model.values()), "--", color=SKY, label="model", zorder=1)
         if "read" in shape:
             axis.axhline(shape["read"], color=GREY, linewidth=1, linestyle=":", label="plain read")
-        _mark(axis, {name: (n, times[n]) for name, n in shape["choices"].items()})
+        points = {name: (n, times[n]) for name, n in shape["choices"].items()}
+        _mark(axis, points | {"choose_splits": (points["choose_splits"][0], shape["default"])})
         best, worst = min(times.values()), max(times[n] for n in shape["choices"].values())
         axis.set_xscale("log", base=2)
         ticks = [n for n in (4 if max(times) > 32 else 2) ** np.arange(8) if n <= max(times)]
@@ -116,10 +117,10 @@ def losses(groups: Mapping[str, Sequence[Mapping[str, Any]]]) -> Figure:
             cells = [(best, f"{shape['times'][best]:.1f} µs")]
             cells += [(shape["choices"][name], f"+{shape['losses'][name]:.0%}") for name in names]
             for column, (count, cost) in enumerate(cells):
-                axis.text(column - 0.2, row, f"{count}:", ha="right", va="center", size=8.5)
-                axis.text(column + 0.42, row, cost, ha="right", va="center", size=8.5)
-        axis.set_xticks(range(len(names) + 1), ["best", *names], size=8.5)
-        axis.set_yticks(range(len(shapes)), [shape["label"] for shape in shapes], size=8.5)
+                axis.text(column - 0.2, row, f"{count}:", ha="right", va="center", size="small")
+                axis.text(column + 0.42, row, cost, ha="right", va="center", size="small")
+        axis.set_xticks(range(len(names) + 1), ["best", *names], size="small")
+        axis.set_yticks(range(len(shapes)), [shape["label"] for shape in shapes], size="small")
         axis.tick_params(length=0, labeltop=True, labelbottom=False)
         axis.spines[:].set_visible(False)
         axis.set_title(title, loc="left", weight="bold")
