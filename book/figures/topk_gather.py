@@ -33,9 +33,9 @@ def mass_by_block(layers: Sequence[int], mass: Curves, local: int) -> Figure:
     return drawn
 
 
-def budget_curves(
+def kept_curves(
     layers: Sequence[int],
-    budgets: Sequence[int],
+    counts: Sequence[int],
     kept: Mapping[str, Curves],
     errors: Mapping[str, Curves],
 ) -> Figure:
@@ -44,11 +44,11 @@ def budget_curves(
     for column, layer in enumerate(layers):
         above, below = axes[:, column]
         for rule, style in RULES.items():
-            above.plot(budgets, kept[rule][column], label=rule, **style)
-            below.plot(budgets, errors[rule][column], **style)
+            above.plot(counts, kept[rule][column], label=rule, **style)
+            below.plot(counts, errors[rule][column], **style)
         above.set(title=f"Layer {layer}", ylim=(0.3, 1.03))
-        below.set(xlabel="budget (blocks)", xscale="log", yscale="log")
-        ticks = [budget for budget in budgets if budget.bit_count() == 1]
+        below.set(xlabel="blocks kept, $n$", xscale="log", yscale="log")
+        ticks = [count for count in counts if count.bit_count() == 1]
         below.set_xticks(ticks, map(str, ticks))
         below.set_xticks([], minor=True)
     axes[0, 0].set_ylabel("mass kept")
@@ -119,7 +119,8 @@ def loop_times(cases: Mapping[str, Mapping[str, Any]]) -> Figure:
             axis.bar_label(bars, fmt="%.0f", padding=3, bbox={"color": "white", "pad": 0.5})
         axis.axvline(case["read"], color=GREY, linestyle="--", zorder=0, label="plain read, full")
         axis.set_yticks(range(len(kernels)), kernels)
-        axis.set(title=f"{name}: {case['lists']} lists of {case['width']} blocks", xlabel="µs")
+        axis.set_title(f"{name}: {case['lists']} lists of {case['width']} blocks")
+        axis.set_xlabel("time for one call (µs)")
         axis.margins(x=0.12)
     axes[0].invert_yaxis()
     drawn.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
