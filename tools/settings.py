@@ -25,11 +25,6 @@ PACKED: dict[str, Any] = dict(
 Calls = Iterator[tuple[str, list[Launch]]]
 
 
-def half_of(device: Device) -> torch.dtype:
-    """The 16-bit dtype that models on this device run in."""
-    return FP16 if device.capability == 75 else BF16
-
-
 def plain_name(size: int) -> str:
     return MAIN if size <= 128 else "plain"
 
@@ -39,10 +34,10 @@ def dense_calls(device: Device) -> Calls:
     light: dict[str, Any] = PADDED | {"softcap": 30.0, "alibi_slopes": torch.empty(4)}
     heavy: dict[str, Any] = light | {"bias": torch.empty(256, 256), "dropout_p": 0.1}
     for size in SIZES:
-        yield f"{plain_name(size)} D={size}", portable(half_of(device), size)
-        yield f"every option D={size}", portable(half_of(device), size, **heavy)
+        yield f"{plain_name(size)} D={size}", portable(device.half_dtype, size)
+        yield f"every option D={size}", portable(device.half_dtype, size, **heavy)
         yield f"every option fp32 D={size}", portable(FP32, size, **heavy)
-    yield "every light option D=128", portable(half_of(device), 128, **light)
+    yield "every light option D=128", portable(device.half_dtype, 128, **light)
     yield "packed, negative scale D=59", portable(FP16, 59, **PACKED, scale=-1.0)
     yield "a bias for each key D=64", portable(FP16, 64, bias=torch.empty(256))
 
@@ -60,11 +55,14 @@ def tile_variants() -> dict[str, dict[str, Any]]:
 def tile_calls(device: Device) -> Calls:
     portable = functools.partial(launches.tile_launches, device, "triton")
     for size in SIZES:
-        yield f"{plain_name(size)} D={size}", portable(half_of(device), size, canvas=WHOLE, text=0)
-        yield f"partial tiles D={size}", portable(half_of(device), size)
+        yield (
+            f"{plain_name(size)} D={size}",
+            portable(device.half_dtype, size, canvas=WHOLE, text=0),
+        )
+        yield f"partial tiles D={size}", portable(device.half_dtype, size)
         yield f"partial tiles fp32 D={size}", portable(FP32, size)
     for size, tile in itertools.product(SIZES[1:], ((6, 8, 8), (4, 4, 4), (1, 2, 3))):
-        found = portable(half_of(device), size, order="tile", tile=tile)
+        found = portable(device.half_dtype, size, order="tile", tile=tile)
         yield f"tile order, partial {tile} D={size}", found
     for name, options in list(tile_variants().items())[1:]:
         yield name, portable(FP16, 128, **options)
@@ -88,7 +86,7 @@ def hopper_calls(device: Device) -> Calls:
 
 
 def decoding_calls(device: Device) -> Calls:
-    decode, half = functools.partial(launches.decode_launches, device), half_of(device)
+    decode, half = functools.partial(launches.decode_launches, device), device.half_dtype
     for size, (cache, dtype) in itertools.product(
         SIZES, dict(half=half, fp8=half, fp32=FP32).items()
     ):
@@ -116,7 +114,7 @@ def decoding_calls(device: Device) -> Calls:
 
 
 def selection_calls(device: Device) -> Calls:
-    half = half_of(device)
+    half = device.half_dtype
     yield f"{MAIN}, one token", launches.append_launches(device, half, 128, 1)
     yield "many tokens fp32 D=256", launches.append_launches(device, FP32, 256, 9)
     for parts in (1, 2):

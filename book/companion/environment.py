@@ -35,7 +35,7 @@ def _gibibytes() -> float:
 
 _FACTS = describe(torch.empty(0, device=DEVICE).device)
 HOPPER = has_pipeline(_FACTS)  # the Gluon kernels can run
-HALF = torch.float16 if 0 < _FACTS.capability < 80 else torch.bfloat16  # a T4 has no bf16
+HALF = _FACTS.half_dtype  # bf16, or fp16 on a T4
 CRAMPED = _FACTS.is_cramped  # 64 KiB of shared memory, and room for small tiles only
 ROOMY = ON_GPU and _gibibytes() >= 32  # the largest examples fit; all others fit in 16 GB
 

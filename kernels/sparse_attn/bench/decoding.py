@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from sparse_attn.bench.contest import admit, best_settings
 from sparse_attn.bench.floor import plain_reads
 from sparse_attn.bench.timing import CALLS_PER_GRAPH, Run, time_graphs
+from sparse_attn.core.device import half_dtype
 from sparse_attn.decoding.api import decode
 from sparse_attn.testing import assert_accurate, check, random_blocks, random_qkv, references
 
@@ -41,14 +42,14 @@ CASES = {
 
 
 class Workload:
-    """A case's random bf16 tensors, with disjoint block lists to rotate through."""
+    """A case's random 16-bit tensors, with disjoint block lists to rotate through."""
 
     def __init__(self, case: Case, device: str = "cuda") -> None:
         self.case = case
         batch, query_heads, key_heads, tokens, blocks, block_size, size = case
         self.q, self.k, self.v = random_qkv(
             (batch, query_heads, size), (batch, tokens, key_heads, size),
-            dtype=torch.bfloat16, device=device,
+            dtype=half_dtype(device), device=device,
         )  # fmt: skip
         self.lengths = torch.full((batch,), tokens, dtype=torch.int32, device=device)
         count = min(tokens // block_size // blocks, CALLS_PER_GRAPH)

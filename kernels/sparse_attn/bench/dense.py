@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from sparse_attn.bench.contest import OURS, Unavailable, race
 from sparse_attn.bench.timing import Run
 from sparse_attn.core.backends import choose
+from sparse_attn.core.device import half_dtype
 from sparse_attn.dense.api import attention
 from sparse_attn.testing import assert_accurate, random_qkv, references
 
@@ -51,7 +52,7 @@ CASES = {
 
 
 class Workload:
-    """A case's random bf16 tensors: [B, S, heads, D], or [total, heads, D] if it is packed."""
+    """A case's random 16-bit tensors: [B, S, heads, D], or [total, heads, D] if it is packed."""
 
     def __init__(self, case: Case, device: str = "cuda") -> None:
         self.case, lengths = case, case.lengths
@@ -63,8 +64,8 @@ class Workload:
             self.options |= {"layout": "thd", "cu_seqlens_q": ends, "cu_seqlens_k": ends}
             self.options |= {"max_seqlen_q": max(lengths), "max_seqlen_k": max(lengths)}
         shape = (*tokens, case.heads, case.head_size)
-        self.qkv = random_qkv(shape, dtype=torch.bfloat16, device=device)
-        self.grad_out = random_qkv(shape, (), dtype=torch.bfloat16, device=device, seed=1)[0]
+        self.qkv = random_qkv(shape, dtype=half_dtype(device), device=device)
+        self.grad_out = random_qkv(shape, (), dtype=half_dtype(device), device=device, seed=1)[0]
 
     def sample(self, x: Tensor) -> Tensor:
         """The last head of the last sequence, which is what gets checked."""
@@ -77,7 +78,7 @@ class Workload:
     @functools.cached_property
     def expected_grads(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         found = []
-        for dtype in (torch.float64, torch.bfloat16):
+        for dtype in (torch.float64, self.grad_out.dtype):
             leaves = [self.sample(x).to(dtype).requires_grad_() for x in self.qkv]
             with choose("torch", dtype):
                 out = attention(*leaves, causal=self.case.causal)

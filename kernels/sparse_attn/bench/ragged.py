@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sparse_attn.bench.contest import admit, best_settings
 from sparse_attn.bench.timing import Run, time_graphs
+from sparse_attn.core.device import half_dtype
 from sparse_attn.decoding.api import decode
 from sparse_attn.testing import assert_accurate, random_blocks, random_qkv, references
 
@@ -55,7 +56,7 @@ def enter(case: Case, qkv: Any, counts: Tensor, is_counted: bool) -> tuple[list[
 def entrants(case: Case, device: str) -> dict[str, Any]:
     shape = (case.batch, case.longest, case.key_heads, case.head_size)
     q_shape, counts = (case.batch, case.query_heads, case.head_size), case.counts()
-    qkv = random_qkv(q_shape, shape, dtype=torch.bfloat16, device=device)
+    qkv = random_qkv(q_shape, shape, dtype=half_dtype(device), device=device)
     even = torch.full_like(counts, int(counts.sum()) // case.batch)  # no more bytes
     return {
         "sparse_attn": functools.partial(enter, case, qkv, counts, True),

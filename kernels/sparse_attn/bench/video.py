@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sparse_attn.core.backends import choose
 from sparse_attn.core.checks import Triple
+from sparse_attn.core.device import half_dtype
 from sparse_attn.testing import Accuracy, assert_accurate, random_qkv
 from sparse_attn.tile.arguments import checked_call
 from sparse_attn.tile.reference import tile_reference
@@ -50,12 +51,12 @@ CASES = {
 
 
 class Workload:
-    """A case's random bf16 tensors, [1, S, heads, D] in raster order."""
+    """A case's random 16-bit tensors, [1, S, heads, D] in raster order."""
 
     def __init__(self, case: Case, device: str = "cuda") -> None:
         self.case = case
         shape = (1, case.tokens, len(case.windows), case.head_size)
-        self.qkv = random_qkv(shape, dtype=torch.bfloat16, device=device)
+        self.qkv = random_qkv(shape, dtype=half_dtype(device), device=device)
         self.options: dict[str, Any] = {
             "canvas": case.canvas,
             "tile": case.tile,

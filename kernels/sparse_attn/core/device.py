@@ -37,6 +37,11 @@ class Device:
         return self.capability == 90
 
     @property
+    def half_dtype(self) -> torch.dtype:
+        """The 16-bit dtype that models run in. A T4 has no bf16 arithmetic."""
+        return torch.float16 if 0 < self.capability < 80 else torch.bfloat16
+
+    @property
     def has_fp8(self) -> bool:
         """Whether Triton converts e4m3 numbers with an instruction."""
         return self.capability >= 89
@@ -60,6 +65,10 @@ INTERPRETER = Device(0, multiprocessors=4, shared_memory=227 * 1024, is_interpre
 def describe(device: torch.device) -> Device:
     """The facts about the device that holds a tensor."""
     return inspect(device)
+
+
+def half_dtype(device: torch.device | str) -> torch.dtype:
+    return describe(torch.empty(0, device=device).device).half_dtype
 
 
 def inspect(device: torch.device) -> Device:
