@@ -45,8 +45,8 @@ def headlines(report: dict[str, Any]) -> list[Headline]:
         ),
         Headline(
             "Sliding tiles", speed_up(tiles, "dense cuDNN"),
-            "dense attention's speed, on a video of 69,120 tokens",
-            f"{speed_up(tiles, 'ThunderKittens, bare kernel'):.2f}× ThunderKittens' kernel",
+            "dense attention's speed, with windows that hold 15% of a video",
+            f"{speed_up(tiles, 'ThunderKittens, bare kernel'):.2f}× ThunderKittens' kernel, on the same windows",
             lambda i, j: is_near(i // 4, j // 4, 3, 1) and is_near(i % 4, j % 4, 4, 3),
         ),
     ]  # fmt: skip
@@ -61,7 +61,7 @@ def card(headline: Headline) -> str:
     )
     label = f"{headline.kernel}: the blocks of keys that are read"
     return (
-        f'<div><svg viewBox="0 0 {SIDE} {SIDE}" width="64" role="img" aria-label="{label}">'
+        f'<div><svg viewBox="0 0 {SIDE} {SIDE}" width="52" role="img" aria-label="{label}">'
         f"{cells}</svg><b>{headline.kernel}</b> <strong>{headline.speed:.2f}×</strong>"
         f"<p>{html.escape(headline.against)}. {html.escape(headline.more)}.</p></div>"
     )

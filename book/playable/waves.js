@@ -16,7 +16,7 @@ function draw(svg, { unsplit, splits, multiprocessors }) {
   const programs = unsplit * splits;
   const waves = Math.ceil(programs / multiprocessors);
   const [left, top, width] = [20, 24, 398];
-  const whole = 200 / Math.ceil(unsplit / multiprocessors + 1); // an unsplit program's height
+  const whole = 180 / Math.ceil(unsplit / multiprocessors); // an unsplit program's height
   const [across, down] = [width / multiprocessors, whole / splits];
 
   for (let wave = 0; wave < waves; wave++) {
@@ -24,12 +24,12 @@ function draw(svg, { unsplit, splits, multiprocessors }) {
     const row = { y: top + wave * down, height: down * 0.88 };
     const idle = (multiprocessors - busy) * across;
     element(svg, "rect", { ...row, x: left, width: busy * across, class: "counts" });
-    element(svg, "rect", { ...row, x: left + busy * across, width: idle, class: "wasted" });
+    element(svg, "rect", { ...row, x: left + busy * across, width: idle, class: "idle" });
   }
   const y = top + whole * Math.ceil(unsplit / multiprocessors);
   element(svg, "line", { x1: left, x2: left + width, y1: y, y2: y, "stroke-dasharray": 4 });
   element(svg, "text", { x: left + width, y: y + 15, "text-anchor": "end" }, "the end, with no splitting");
-  element(svg, "text", { x: left, y: 15 }, `${multiprocessors} multiprocessors: busy in blue, idle in red`);
+  element(svg, "text", { x: left, y: 15 }, `${multiprocessors} multiprocessors: busy in blue, idle in grey`);
   element(svg, "text", { transform: `translate(4 ${top}) rotate(90)` }, "time →");
 
   return {

@@ -101,5 +101,5 @@ def test_the_dark_theme(visit):
 def test_a_solution_is_folded_until_it_is_asked_for(visit):
     solution = visit("split_kv").locator(".tag_hide-cell").first
     expect(solution.get_by_text("Correct.")).to_be_hidden()
-    solution.get_by_text("Show the solution").press("Enter")
+    solution.locator("summary", has_text="Show the solution").press("Enter")
     expect(solution.get_by_text("Correct.")).to_be_visible()
