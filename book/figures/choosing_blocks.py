@@ -28,7 +28,7 @@ def box(keys: torch.Tensor, query: torch.Tensor) -> Figure:
         axes.scatter(*point, color=colour, s=60, zorder=3, label=label)
         axes.plot(*torch.stack([point - across, point + across]).T, color=colour, linewidth=1)
     axes.annotate("", query.tolist(), (0, 0), arrowprops={"arrowstyle": "-|>", "color": "black"})
-    axes.text(query[0].item() + 0.08, query[1].item(), "q")
+    axes.text(query[0].item() / 2, query[1].item() / 2 + 0.1, "q")
     axes.set(xlim=(-0.5, 5), ylim=(-1, 3), xlabel="channel 0", ylabel="channel 1", aspect="equal")
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
     return figure
