@@ -52,7 +52,7 @@ def fp8_errors(
 
 def draft(visible: torch.Tensor, block_size: int) -> Figure:
     """[query tokens, keys] of what each query of a draft sees."""
-    figure, axes = panels(height=1.9)
+    figure, axes = panels(height=1.3)
     tokens, keys = visible.shape
     axes.pcolormesh(visible, cmap=ListedColormap([PALE, BLUE]), edgecolor="white", linewidth=0.5)
     axes.vlines(range(0, keys, block_size), 0, tokens, color="black", linewidth=1)
