@@ -8,7 +8,7 @@ from matplotlib.patches import Patch
 
 from figures.style import BLUE, GREEN, GREY, ORANGE, PALE, RED, SKY, panels
 
-STYLES = list(zip((BLUE, SKY, GREEN, ORANGE, RED), "osD^v"))
+STYLES = list(zip((BLUE, GREEN, SKY, ORANGE, RED), "oDs^v"))
 
 
 def rectification(prompt: int, every: int, steps: int) -> Figure:
