@@ -7,7 +7,7 @@ execute:
   execute_notebooks: "off"  # tools/build_book.py runs them, and decides whose outputs to show
 
 parse:
-  myst_enable_extensions: [dollarmath]
+  myst_enable_extensions: [deflist, dollarmath]
 
 sphinx:
   config:

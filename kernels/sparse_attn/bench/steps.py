@@ -25,10 +25,8 @@ ROOM = 2048  # tokens to grow by while the steps are timed
 def make_layers(work: Workload, method: str) -> list[SparseCache]:
     batch, _, key_heads, tokens, _, block_size, size = work.case
     options: dict[str, Any] = {"block_size": block_size, "method": method, "budget": SHARE}
-    layers = [
-        SparseCache(batch, tokens + ROOM, key_heads, size, device=work.q.device, **options)
-        for _ in range(LAYERS)
-    ]
+    options |= {"dtype": work.k.dtype, "device": work.k.device}
+    layers = [SparseCache(batch, tokens + ROOM, key_heads, size, **options) for _ in range(LAYERS)]
     for layer in layers:
         layer.append(work.k, work.v)
     return layers
