@@ -1,8 +1,8 @@
 """Run every kernel under compute-sanitizer's memcheck and racecheck. This needs a GPU.
 
 racecheck reports the code that Triton writes around `warp_specialize`, which hands arguments to
-the other warps across a barrier that they reach at another address. It does so for a kernel with
-nothing else in it. Those reports are counted and passed over, and any other fails the run.
+the other warps. In the machine code, a barrier that all warps wait at lies between each of those
+writes and its reads. So these reports are counted and passed over, and any other fails the run.
 """
 
 import ast

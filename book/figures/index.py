@@ -28,9 +28,10 @@ def headlines(report: dict[str, Any]) -> list[Headline]:
         speed_up(x, "FlashInfer") for x in report["decode"].values()
     )
     tiles = report["tiles"]["18x48x80"]
+    kittens = speed_up(tiles, "ThunderKittens, bare kernel")
 
-    def is_near(i: int, j: int, tiles: int, window: int) -> bool:
-        return 0 <= j - min(max(i - window // 2, 0), tiles - window) < window
+    def is_near(i: int, j: int, count: int, window: int) -> bool:
+        return 0 <= j - min(max(i - window // 2, 0), count - window) < window
 
     return [
         Headline(
@@ -46,7 +47,7 @@ def headlines(report: dict[str, Any]) -> list[Headline]:
         Headline(
             "Sliding tiles", speed_up(tiles, "dense cuDNN"),
             "dense attention's speed, with windows that hold 15% of a video",
-            f"{speed_up(tiles, 'ThunderKittens, bare kernel'):.2f}× ThunderKittens' kernel, on the same windows",
+            f"{kittens:.2f}× ThunderKittens' kernel, on the same windows",
             lambda i, j: is_near(i // 4, j // 4, 3, 1) and is_near(i % 4, j % 4, 4, 3),
         ),
     ]  # fmt: skip

@@ -64,7 +64,8 @@ def test_a_compiled_backward_gives_the_same_gradients(device):
 def test_compiled_tiles_give_the_same_gradients(device, call):
     q, k, v, *rest = video(device)
     leaves = [x.requires_grad_() for x in (q, k, v)]
-    found = [torch.autograd.grad(f(*leaves, *rest), leaves, k) for f in (call, compiled(call))]
+    with sa.backend("triton"):  # Hopper's dQ does not repeat its bits
+        found = [torch.autograd.grad(f(*leaves, *rest), leaves, k) for f in (call, compiled(call))]
     assert all(map(torch.equal, *found))
 
 

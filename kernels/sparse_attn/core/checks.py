@@ -2,11 +2,11 @@
 
 import math
 import numbers
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton
 
 from sparse_attn.core.backends import chosen
 
@@ -14,6 +14,7 @@ Triple = tuple[int, int, int]  # a video's axes: (t, h, w)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 FP8 = torch.float8_e4m3fn
 INDICES = (torch.int32, torch.int64)
+SWITCH, OFF = "SPARSE_ATTN_CHECK", ("", "0")  # the variable that asks for values to be checked
 MAX_HEAD_SIZE = 256
 MAX_TOKENS = 2**30  # token numbers are int32 inside kernels, and may overshoot by a block
 
@@ -158,14 +159,10 @@ def heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, axis: int) -> None:
             )
 
 
-def are_on() -> bool:
-    """Whether SPARSE_ATTN_CHECK asks for values to be checked. os.environ would be slower."""
-    return triton.knobs.getenv("SPARSE_ATTN_CHECK", "0") not in ("", "0")
-
-
 def values_wanted(x: torch.Tensor) -> bool:
     """Whether to read device tensors on the host. A graph capture cannot wait for them."""
-    return are_on() and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+    wanted = os.environ.get(SWITCH, "") not in OFF
+    return wanted and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def eager_values_wanted(x: torch.Tensor) -> bool:

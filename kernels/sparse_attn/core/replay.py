@@ -34,7 +34,7 @@ def is_watched() -> bool:
         or forward_ad._current_level >= 0
         or bool(triton.knobs.runtime.launch_enter_hook.calls)
         or torch._C._get_deterministic_algorithms()  # which fills new memory, scratch too
-        or checks.are_on()
+        or triton.knobs.getenv(checks.SWITCH, "") not in checks.OFF  # os.environ is slower
     )
 
 
