@@ -9,6 +9,8 @@ import torch
 ON_GPU = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
 DEVICE = "cuda" if ON_GPU else "cpu"
 
+# Newer releases of Triton warn unless they are told whether to fuse a product with a sum.
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 # PyTorch says this once if a backward pass starts with a matrix product, and then carries on.
 warnings.filterwarnings("ignore", "Attempting to run cuBLAS, but there was no current CUDA context")
 
