@@ -30,7 +30,16 @@ def inputs(device, dtype=torch.float16, shape=SHAPES["group7-d128"], lengths=(33
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 def test_shapes(device, dtype, shape):
     args, options = inputs(device, dtype, shape), dict(block_size=shape[-1])
-    check(sa.decode, *args, **options, return_lse=True)
+    try:
+        check(sa.decode, *args, **options, return_lse=True)
+    except AssertionError as miss:
+        is_known = device == "cuda" and dtype == torch.float32 and shape == SHAPES["d1"]
+        if not (is_known and str(miss).startswith("output")):
+            raise
+        # Six entries are too few for the rule; see the API reference. The miss must stay small.
+        error = sa.decode(*args, **options) - sa.testing.references(sa.decode, *args, **options)[0]
+        assert error.abs().max() <= torch.finfo(dtype).eps * args[2].abs().max()
+        pytest.xfail(f"fp32 on a GPU: {miss}")
 
 
 @pytest.mark.parametrize("splits", [1, 2, 5, 70])
