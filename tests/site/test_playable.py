@@ -59,7 +59,7 @@ def test_online_softmax(visit, device, key, shift):
             assert weighted == pytest.approx(row_sum * out.item(), abs=1e-3)
 
 
-@pytest.mark.parametrize(("choice", "multiprocessors"), enumerate([132, 108, 40]))
+@pytest.mark.parametrize(("choice", "multiprocessors"), [(0, 132), (1, 108), (2, 40)])
 def test_waves(visit, choice, multiprocessors):
     figure = Figure(visit("split_count", served=False))
     figure.press("multiprocessors", *choice * ["ArrowDown"])
