@@ -4,7 +4,7 @@ import torch
 
 import sparse_attn as sa
 from sparse_attn.core.checks import FP8
-from sparse_attn.testing import assert_accurate, references
+from sparse_attn.testing import _nan_filled, assert_accurate, references
 from tests.fuzz.cases import DEVICE, judge_with_others, random_cases
 from tests.fuzz.guards import guarded
 from tests.fuzz.test_random_decoding import draw_cache
@@ -39,7 +39,7 @@ def test_summaries_and_scores(case):
 
     heads = key_heads * case.compiled("group", [4, 1, 7, 33])
     q = case.floats("q", (batch, *case.compiled("T", [(), (3,)]), heads, sizes[0]), dtype)
-    with guarded(q, summaries.data, lengths):
+    with guarded(q, summaries.data, lengths), _nan_filled():
         scores = sa.score_blocks(q, summaries, lengths, starts=where.get("starts"))
     judge_with_others(scores, sa.score_blocks, q, summaries, lengths, starts=where.get("starts"))
 
