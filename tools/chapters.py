@@ -27,6 +27,15 @@ def notebooks(root: Path) -> dict[str, Path]:
     return {path.stem: path for path in sorted(root.glob("book/*.ipynb"))}
 
 
+def notebook_name(name: str) -> str:
+    """An argument type that takes the name of one of the book's notebooks."""
+    known = notebooks(ROOT)
+    if name not in known:
+        message = f"no notebook is named {name}; there are {', '.join(known)}"
+        raise argparse.ArgumentTypeError(message)
+    return name
+
+
 def runs_kernels(notebook: Any) -> bool:
     """A chapter does, and opens by saying where. The benchmarks page only draws stored results."""
     return "banner()" in stamps.code(notebook)
@@ -77,10 +86,10 @@ def main() -> None:
     known = notebooks(ROOT)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", choices=["stale", "refresh"])
-    parser.add_argument("names", nargs="*", help="notebooks (default: those that are out of date)")
+    parser.add_argument(
+        "names", nargs="*", type=notebook_name, help="notebooks (default: those out of date)"
+    )
     options = parser.parse_args()
-    if unknown := set(options.names) - set(known):
-        parser.error(f"no notebook is named {', '.join(unknown)}; there are {', '.join(known)}")
     outdated = stale(ROOT)
     names = options.names or list(outdated)
     for name in names:

@@ -17,7 +17,7 @@ import triton
 from nbclient.exceptions import CellExecutionError
 
 from sparse_attn.core import device
-from tools.chapters import ROOT, execute, has_gpu, notebooks
+from tools.chapters import ROOT, execute, has_gpu, notebook_name, notebooks
 from tools.targets import TARGETS
 
 MEMORY = 14 * 2**30  # what PyTorch can have of a 16 GB card
@@ -56,12 +56,10 @@ def fault(path: Path, target: str) -> str | None:
 def main() -> None:
     known, smaller = notebooks(ROOT), ["sm_75", "sm_80", "sm_86", "sm_89"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="notebooks (default: all)")
+    parser.add_argument("names", nargs="*", type=notebook_name, help="notebooks (default: all)")
     parser.add_argument("--target", choices=smaller, default="sm_75")
     parser.add_argument("--jobs", type=int, default=1, help="how many chapters run at once")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(known):
-        parser.error(f"no notebook is named {', '.join(unknown)}; there are {', '.join(known)}")
     if not has_gpu():
         parser.error("this needs a GPU")
     with ThreadPoolExecutor(options.jobs) as pool:

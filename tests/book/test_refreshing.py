@@ -5,7 +5,7 @@ import pytest
 from nbclient.exceptions import CellExecutionError
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from tools import chapters, stamps
+from tools import chapters, rehearse, stamps
 
 
 @pytest.fixture
@@ -72,3 +72,11 @@ def test_a_chapter_is_never_refreshed_from_the_interpreter(root, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with pytest.raises(SystemExit, match="this process has no GPU"):
         chapters.refresh(store(root, "chapter", "banner()"), root)
+
+
+@pytest.mark.parametrize(("tool", "command"), [(chapters, ["refresh"]), (rehearse, [])])
+def test_a_misspelt_chapter_is_refused_by_name(tool, command, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["tool", *command, "split_kv", "split_vk"])
+    with pytest.raises(SystemExit, match="2"):
+        tool.main()
+    assert "no notebook is named split_vk; there are attention_cost" in capsys.readouterr().err
