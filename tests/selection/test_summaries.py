@@ -72,6 +72,14 @@ def test_a_row_far_out_of_range_has_no_live_block(device, kernel_and_reference, 
     assert sa.score_blocks(q, summaries, lengths, starts=starts).tolist() == [[[-math.inf] * 4]]
 
 
+@pytest.mark.parametrize("group", [1, 7, 33, 41])
+def test_a_lone_block_gets_the_whole_vote(device, group):
+    q, k, _ = random_qkv((2, 4 * group, 16), (2, 40, 4, 16), device=device)
+    lengths = torch.tensor([16, 5], device=device)
+    summaries = sa.summarize_blocks(k, lengths, block_size=16, method="pooled")
+    assert sa.score_blocks(30 * q, summaries, lengths)[..., 0].eq(1).all()
+
+
 def test_no_logit_passes_its_bound(device):
     q, k, _ = random_qkv((1, 2, 64), (1, 160, 2, 64), dtype=torch.float32, device=device)
     lengths = torch.tensor([160], device=device)

@@ -86,6 +86,14 @@ def score_summaries(
         tl.store(entry(out, (batch, key_head, numbers)), bounds, mask=numbers < blocks)
 
 
+@triton.jit
+def divide(x, y):
+    """x / y, refined so that x / x is 1. `tl.div_rn` would take a slow path for each x of 0."""
+    inverse = 1 / y
+    rough = x * inverse
+    return tl.fma(tl.fma(-rough, y, x), inverse, rough)
+
+
 @triton.jit(do_not_specialize=["key_heads", "blocks"])
 def vote(logits, out, lengths, starts, key_heads, blocks, SHAPE: tl.constexpr):
     """Each head takes a softmax over the blocks, and its group takes the mean of those."""
@@ -105,8 +113,8 @@ def vote(logits, out, lengths, starts, key_heads, blocks, SHAPE: tl.constexpr):
     for first in range(0, blocks, SHAPE.chunk):
         numbers = (first + steps)[None]
         tile = tl.load(entry(logits, (batch, heads, numbers)), real & (numbers < count), HIDDEN)
-        shares = tl.div_rn(tl.exp2(tile * LOG2_E - shift), total)
-        mean = tl.div_rn(column_sums(shares), 1.0 * SHAPE.group)
+        shares = divide(tl.exp2(tile * LOG2_E - shift), total)
+        mean = divide(column_sums(shares), 1.0 * SHAPE.group)
         votes = tl.where(numbers < count, mean[None], HIDDEN)
         tl.store(entry(out, (batch, key_head, numbers)), votes, mask=numbers < blocks)
 
