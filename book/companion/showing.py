@@ -57,22 +57,18 @@ def figure(drawn: Figure, caption: str, alt: str) -> None:
     display(HTML(f'<figure class="plot">{image}{caption}</figure>'))
 
 
-def playable_markup(name: str, caption: str) -> str:
-    """One of the figures in `playable/`, with all that it needs inside it."""
+def playable(name: str, caption: str) -> None:
+    """Show one of the figures in `playable/`. Once shown, it needs no kernel, server or network."""
     style, common, own = (
         (PLAYABLE / file).read_text() for file in ("common.css", "common.js", f"{name}.js")
     )
     roots = f"document.querySelectorAll('.playable.{name} > div:empty')"
-    return (
+    markup = (
         f'<figure class="playable {name}"><style>{style}</style><div></div>'
         f"<figcaption>{html.escape(caption)}</figcaption></figure>"
         f"<script>{roots}.forEach((root) => {{\n{common}{own}}});</script>"
     )
-
-
-def playable(name: str, caption: str) -> None:
-    """Show a figure with controls. It needs no kernel, server or network once it is shown."""
-    display(HTML(playable_markup(name, caption)))
+    display(HTML(markup))
 
 
 def progress(items: Iterable[T], label: str) -> Iterator[T]:
