@@ -35,6 +35,14 @@ def test_pages_give_the_bits_of_one_piece(device, page_size, padded):
     assert torch.equal(out, sa.decode(q, k, v, lengths, **options))
 
 
+def test_each_page_of_a_block_is_looked_up_and_judged_alone(device):
+    q, k, v, lengths = inputs(device, tokens=1)
+    *pools, table = paged(k, v, 16)
+    table = table.int().T.contiguous().T  # a row's entries are not side by side in memory
+    table[:, 1], table[:, 6] = -(2**31), len(pools[0])
+    check(sa.decode, q, *pools, lengths, page_table=table)
+
+
 @pytest.mark.parametrize("tokens", [2, 5])
 @pytest.mark.parametrize(
     "options",

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_attn.core import checks
-from sparse_attn.core.views import disguise, entry, load_clamped, reveal, table
+from sparse_attn.core.views import disguise, entry, is_index, load_clamped, reveal, table
 
 
 class Pages(NamedTuple):
@@ -41,13 +41,13 @@ def live_tokens(lengths, starts, batch, capacity):
 
 
 @triton.jit
-def page_numbers(pages, batch, tokens, live, PAGE_SIZE: tl.constexpr):
-    """Each token's index on the cache's first axis: its page, or with no pages its batch row."""
+def page_numbers(pages, batch, tokens, live, PAGE_SIZE: tl.constexpr, ahead=0):
+    """The cache's first index: the page so many `ahead` of each token's own, or the batch row."""
     if pages is None:
         return batch
     else:
         slots = tokens.to(tl.uint32) // PAGE_SIZE  # unsigned division takes fewer instructions
-        return tl.load(entry(pages.table, (batch, slots)), mask=live, other=-1)
+        return tl.load(entry(pages.table, (batch, slots.to(tl.int64) + ahead)), mask=live, other=-1)
 
 
 @triton.jit
@@ -56,8 +56,7 @@ def within_page(pages, page, tokens, live, PAGE_SIZE: tl.constexpr):
     if pages is None:
         return tokens, live
     else:
-        exists = (page >= 0) & (page < reveal(pages.pool))
-        return tokens.to(tl.uint32) % PAGE_SIZE, live & exists
+        return tokens.to(tl.uint32) % PAGE_SIZE, live & is_index(page, reveal(pages.pool))
 
 
 def check_cache(

@@ -65,6 +65,13 @@ def load_clamped(table, index, low, high):
 
 
 @triton.jit
+def is_index(number, count):
+    """0 <= number < count, in one comparison: read as unsigned, a negative number is huge."""
+    UNSIGNED: tl.constexpr = tl.uint64 if (number + count).dtype == tl.int64 else tl.uint32
+    return number.to(UNSIGNED) < count.to(UNSIGNED)
+
+
+@triton.jit
 def row_starts(x, batch, head, token):
     """The addresses of `x[batch, head, token, 0]`. Offsets are 64-bit."""
     plane = tl.cast(batch, tl.int64) * x.strides[0] + tl.cast(head, tl.int64) * x.strides[1]

@@ -85,7 +85,7 @@ def attend_splits(
     tile, split = locate(key_heads, splits, band, SHAPE)
     place = tile.batch, tile.tokens * key_heads * SHAPE.group + tile.heads, split  # of its result
     if SHAPE.overlaps:
-        prefetch_list(lists, tile, split, splits)
+        prefetch_list(lists, tile, split, splits, SHAPE)
         part, parts = split * key_heads + tile.key_head, splits * key_heads
         prefetch_pages(pages, capacity // SHAPE.page_size, tile.batch, part, parts)
         gdc_wait()  # the kernel before this one may still be writing q or the lists

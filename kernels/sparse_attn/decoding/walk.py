@@ -12,7 +12,7 @@ import triton.language as tl
 from sparse_attn.core.caches import page_numbers, within_page
 from sparse_attn.core.checks import MAX_TOKENS
 from sparse_attn.core.launch import prefetch
-from sparse_attn.core.views import entry, load_clamped, padded, reveal, row_starts
+from sparse_attn.core.views import entry, is_index, load_clamped, padded, reveal, row_starts
 
 NOWHERE = tl.constexpr(MAX_TOKENS)  # a token that is past every row's length
 
@@ -77,11 +77,16 @@ def locate(key_heads, splits, band, SHAPE: tl.constexpr):
 
 
 @triton.jit
-def prefetch_list(lists, tile, split, splits):
-    """Warm the L2 cache with about this split's first entry, while an earlier kernel runs."""
+def prefetch_list(lists, tile, split, splits, SHAPE: tl.constexpr):
+    """Warm the L2 cache with this split's first entry of a full list, while an earlier kernel runs.
+
+    With no counts, `own_steps` needs this same share, and so finds its division done.
+    """
     if lists.blocks is not None:
-        slot = split * (reveal(lists.width) // splits)
-        prefetch(entry(lists.blocks, (tile.batch, tile.key_head, slot)))
+        width = reveal(lists.width).to(tl.int32)
+        first, _ = share(tl.cdiv(width * SHAPE.block_size, SHAPE.keys_per_step), split, splits)
+        slot = tl.minimum(first * SHAPE.keys_per_step // SHAPE.block_size, width - 1)
+        prefetch(entry(lists.blocks, (tile.batch, tile.key_head, tl.maximum(slot, 0))))
 
 
 @triton.jit
@@ -159,13 +164,18 @@ def spread(x, TIMES: tl.constexpr):
 def find_runs(numbers, pages, tile, row, step, SHAPE: tl.constexpr):
     """Each run's first token, which is NOWHERE or beyond if it has none, and its page."""
     # Test the number before multiplying it: junk could wrap around to a live token.
-    exists = (numbers >= 0) & (numbers < tl.cdiv(row.length, SHAPE.block_size))
+    exists = is_index(numbers, tl.cdiv(row.length, SHAPE.block_size))
     offsets = (positions(step, SHAPE.piece, SHAPE) % SHAPE.block_size).to(tl.int32)
     pieces = tl.where(exists, numbers.to(tl.int32) * SHAPE.block_size + offsets, NOWHERE)
     within = tl.arange(0, SHAPE.keys_per_step // SHAPE.run) * SHAPE.run % SHAPE.piece
-    firsts = spread(pieces, SHAPE.piece // SHAPE.run) + within
+    origins = spread(pieces, SHAPE.piece // SHAPE.run)
+    firsts = origins + within
+    if SHAPE.run == SHAPE.page_size:  # a piece's pages are side by side in the table: one address
+        tokens, ahead = row.start + origins, within // SHAPE.run
+    else:
+        tokens, ahead = row.start + firsts, 0
     is_live = firsts < row.length
-    return firsts, page_numbers(pages, tile.batch, row.start + firsts, is_live, SHAPE.page_size)
+    return firsts, page_numbers(pages, tile.batch, tokens, is_live, SHAPE.page_size, ahead)
 
 
 @triton.jit
