@@ -18,7 +18,14 @@ import triton
 
 from sparse_attn.hopper.support import has_pipeline
 from tools import launches
-from tools.offline import Resources, compile_for, loses_an_operand, resources, spills_in_a_step
+from tools.offline import (
+    Resources,
+    compile_for,
+    loses_an_operand,
+    resources,
+    spills_in_a_step,
+    widens_a_constant,
+)
 from tools.settings import BF16, MAIN, PACKED, settings
 from tools.targets import TARGETS
 
@@ -64,6 +71,8 @@ def check(job: Job) -> tuple[Resources | None, list[str]]:
             faults.append("spills in each step")
     if loses_an_operand(compiled):
         faults.append("ptxas wrote over an operand inside a loop")
+    if widens_a_constant(compiled):
+        faults.append("ptxas put a constant in place of masked fp8 numbers")
     return used, [f"{name}: {fault}" for fault in faults]
 
 

@@ -94,13 +94,14 @@ def score_launches(
     device: Device, dtype: torch.dtype, size: int, parts: int, group: int = 4,
     has_options: bool = False, capacity: int = 4096, queries: torch.dtype | None = None,
 ) -> list[Launch]:  # fmt: skip
-    """Summaries of `parts` vectors, and their scores. `has_options`: starts, and fp8 pages."""
+    """Summaries of `parts` vectors, and their scores. `has_options`: fp8 pages, blocks of 48."""
     q, rows = torch.empty(2, 3, 2 * group, size, dtype=dtype), torch.zeros(2).int()
     summaries = Summaries(torch.empty(2, 2, capacity // 64, parts, size, dtype=dtype), 64)
     cache: tuple[Any, ...] = q.new_empty(2, capacity, 2, size), rows, None, None, 1.0, None
     if has_options:
         pool, pages = torch.empty(2, 16, 2, size, dtype=checks.FP8), torch.zeros(2, capacity // 16)
         cache = pool, rows, rows, pages.long(), 1.0, torch.empty(2)
+        summaries = summaries._replace(block_size=48)
     results = allocate_scores(q, summaries.data)
     scoring = plan_scores(q.to(queries or dtype), summaries, rows, cache[2], 0.1, *results, device)
     return [plan_summaries(summaries, *cache, 3, device), *scoring]  # type: ignore[call-arg]

@@ -92,6 +92,13 @@ def _loaded(lines: list[str]) -> set[str]:
     return {register for register, instruction in last.items() if instruction == "LDSM"}
 
 
+def widens_a_constant(compiled: Any) -> bool:
+    """Whether ptxas converts a constant from fp8, where Triton 3.6's takes the wrong constant."""
+    return "f16x2.e4m3x2" in compiled.asm.get("ptx", "") and bool(
+        re.search(r"E4M3\.UNPACK_B R\d+, [-+\d]", compiled.asm["sass"])
+    )
+
+
 def resources(compiled: Any) -> Resources:
     if "amdgcn" in compiled.asm:
         names = r"\.vgpr_count: +", r"\.private_segment_fixed_size: +"

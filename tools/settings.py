@@ -121,7 +121,7 @@ def selection_calls(device: Device) -> Calls:
         scores = functools.partial(launches.score_launches, device, parts=parts)
         for size in SIZES:
             yield f"{plain_name(size)}, {parts} parts D={size}", scores(half, size)
-        for dtype, size in ((half, 256), (FP32, 59), (FP32, 256)):
+        for dtype, size in ((half, 96), (half, 256), (FP32, 59), (FP32, 256)):
             found = scores(dtype, size, group=48, has_options=True)
             yield f"every option, {parts} parts {dtype} D={size}", found
     for size in (128, 256):

@@ -102,6 +102,17 @@ def test_a_paged_fp8_cache(device, method):
 
 
 @METHODS
+@pytest.mark.parametrize("block_size", [24, 48])
+def test_fp8_blocks_that_never_fill_a_step(device, method, block_size):
+    k = random_qkv((1, 100, 2, 96), device=device)[0].to(torch.float8_e4m3fn)
+    args = k, torch.tensor([100], device=device)
+    actual = sa.summarize_blocks(*args, block_size=block_size, method=method).data
+    with sa.backend("torch"):
+        expected = sa.summarize_blocks(*args, block_size=block_size, method=method).data
+    torch.testing.assert_close(actual, expected)
+
+
+@METHODS
 def test_an_update_equals_a_fresh_summary(device, kernel_and_reference, method):
     _, k, lengths, starts = inputs(device)
     options = dict(block_size=24, method=method, starts=starts)

@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_attn.core.launch import ceil_div
-from sparse_attn.core.numerics import add_product, dot
+from sparse_attn.core.numerics import add_product, row_products
 from sparse_attn.core.softmax import HIDDEN, LOG2_E
 from sparse_attn.core.views import entry, load_rows, row_starts, view
 
@@ -132,7 +132,7 @@ def through_softmax(weights, grad_weights, delta, keep):
 @triton.jit
 def query_step(grad_q, row_sum, queries, keys, values, logits, scale, derivative, keep):
     """Add one tile of keys to dQ. `logits * scale` is [queries, keys], masked, in base 2."""
-    grad_weights = dot(queries.grad_out, values.T)
+    grad_weights = row_products(queries.grad_out, values)
     weights = recompute(logits, scale, queries.log_sum[:, None])
     _, grad_logits = through_softmax(weights, grad_weights, queries.delta[:, None], keep)
     return add_product(grad_q, grad_logits * derivative, keys), row_sum + tl.sum(weights, 1)
@@ -141,7 +141,7 @@ def query_step(grad_q, row_sum, queries, keys, values, logits, scale, derivative
 @triton.jit
 def key_step(grad_k, grad_v, queries, values, logits, scale, derivative, keep):
     """Add one tile of queries to dK and dV. Tiles are [keys, queries], so none is transposed."""
-    grad_weights = dot(values, queries.grad_out.T)
+    grad_weights = row_products(values, queries.grad_out)
     weights = recompute(logits, scale, queries.log_sum[None, :]) * queries.norm[None, :]
     weights, grad_logits = through_softmax(weights, grad_weights, queries.delta[None, :], keep)
     grad_v = add_product(grad_v, weights, queries.grad_out)

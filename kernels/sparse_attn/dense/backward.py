@@ -11,7 +11,7 @@ from sparse_attn.core.gradients import (
     prepare_queries,
     query_step,
 )
-from sparse_attn.core.numerics import as_mask, dot
+from sparse_attn.core.numerics import as_mask, row_products
 from sparse_attn.core.views import load_rows, padded, store_rows
 from sparse_attn.dense.forward import pair_addresses, tile_logits, visit_keys
 from sparse_attn.dense.walk import find_tile, keys_seen, queries_seeing, step_tokens
@@ -85,7 +85,7 @@ def key_gradients(
             _, rows, real = step_tokens(walk, count // SHAPE.group, MASKED, SHAPE.step)
             queries = load_queries(saved, batch, head, sequence.q_base + rows, real, SHAPE)
             logits, derivative = tile_logits(
-                dot(keys, queries.rows.T), mods, bias, sequence, head, rows[None, :],
+                row_products(keys, queries.rows), mods, bias, sequence, head, rows[None, :],
                 columns[:, None], seen[:, None] & real[None, :], MASKED, SHAPE,
             )  # fmt: skip
             keep = None

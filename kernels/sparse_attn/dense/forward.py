@@ -5,7 +5,7 @@ import triton.language as tl
 
 from sparse_attn.core.dropout import keep_factors
 from sparse_attn.core.modifiers import modify
-from sparse_attn.core.numerics import dot
+from sparse_attn.core.numerics import row_products
 from sparse_attn.core.softmax import HIDDEN, LOG2_E, absorb, empty_state, finish
 from sparse_attn.core.views import entry, load_rows, padded, row_starts, store_rows
 from sparse_attn.dense.walk import find_tile, in_band, keys_seen, step_tokens
@@ -44,8 +44,8 @@ def visit_keys(
     values = load_rows(v, batch, key_head, sequence.k_base + columns, live, SHAPE.value_size)
     exists = (rows < sequence.queries)[:, None] & live[None, :]
     logits, derivative = tile_logits(
-        dot(queries, keys.T), mods, bias, sequence, head, rows[:, None], columns[None, :], exists,
-        MASKED, SHAPE,
+        row_products(queries, keys), mods, bias, sequence, head, rows[:, None], columns[None, :],
+        exists, MASKED, SHAPE,
     )  # fmt: skip
     return keys, values, logits, derivative
 

@@ -11,7 +11,7 @@ from sparse_attn.core.caches import live_tokens
 from sparse_attn.core.configs import size_class
 from sparse_attn.core.device import Device
 from sparse_attn.core.launch import Launch, ceil_div, early_start, power_of_two, take_turn
-from sparse_attn.core.numerics import column_sums, dot, round_to
+from sparse_attn.core.numerics import column_sums, round_to, row_products
 from sparse_attn.core.softmax import HIDDEN, LOG2_E, empty_state, weigh
 from sparse_attn.core.views import entry, load_rows, table, view
 from sparse_attn.selection.summaries import Summaries
@@ -77,7 +77,8 @@ def score_summaries(
     if highs is None:
         if SHAPE.widens:
             low = low.to(tl.float32)
-        logits = tl.where(live[None], dot(round_to(queries, low.dtype), low.T) * scale, HIDDEN)
+        logits = row_products(round_to(queries, low.dtype), low) * scale
+        logits = tl.where(live[None], logits, HIDDEN)
         addresses = entry(out, (batch, heads[:, None], numbers[None]))
         tl.store(addresses, logits, mask=real[:, None] & (numbers < blocks)[None])
     else:

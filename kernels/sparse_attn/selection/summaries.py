@@ -65,7 +65,8 @@ def summarize(
                 keys *= head_scale(k_scale, key_head)
             low = tl.minimum(low, tl.min(tl.where(live[:, None], keys, float("inf")), 0)[None])
             high = tl.maximum(high, tl.max(tl.where(live[:, None], keys, -float("inf")), 0)[None])
-            total += column_sums(keys)[None]
+            # Dead keys load as 0, but ptxas 12.8 widens an fp8 0 that it can foresee into junk.
+            total += column_sums(tl.where(live[:, None], keys, 0.0))[None]
             seen += tl.sum(live.to(tl.int32), 0)
 
         where, real = block + tl.arange(0, 1), tl.full([1], True, tl.int1)

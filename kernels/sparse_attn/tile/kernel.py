@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from sparse_attn.core.numerics import dot
+from sparse_attn.core.numerics import row_products
 from sparse_attn.core.softmax import HIDDEN, absorb, empty_state, finish
 from sparse_attn.core.tma import plane_number
 from sparse_attn.core.views import entry, load_rows, padded, store_rows
@@ -20,7 +20,7 @@ from sparse_attn.tile.walk import (
 @triton.jit
 def score(queries, keys, SIGN: tl.constexpr):
     """q·k with the sign of the scale, whose size is applied after the row maximum."""
-    scores = dot(queries, keys.T)
+    scores = row_products(queries, keys)
     return scores if SIGN == 1 else scores * SIGN
 
 
