@@ -30,6 +30,11 @@ CRAMPED = {
     128: Configs(Config(32, 32, 8, 1), *2 * [Config(16, 16, 8, 1)]),
     256: Configs(Config(16, 16, 8, 1), *2 * [Config(8, 16, 8, 1)]),
 }
+FP32 = {  # true fp32 products run on the ordinary cores, from registers
+    64: Configs(*3 * [Config(32, 32, 8, 1)]),
+    128: Configs(*3 * [Config(16, 16, 4, 1)]),
+    256: Configs(*3 * [Config(16, 16, 8, 1)]),
+}
 
 
 def size_class(head_size: int) -> int:

@@ -1,6 +1,6 @@
 """Launch settings for the portable dense kernels."""
 
-from sparse_attn.core.configs import CRAMPED, Config, Configs, size_class
+from sparse_attn.core.configs import CRAMPED, FP32, Config, Configs, size_class
 from sparse_attn.core.device import Device
 
 # By the largest head size that each serves.
@@ -23,11 +23,6 @@ COMPACT = {  # for short sequences, and where a bias or dropout needs the room
     64: Configs(Config(64, 64, 4, 2), Config(64, 64, 4, 2), Config(64, 32, 4, 2)),
     128: Configs(Config(64, 64, 4, 2), Config(64, 32, 4, 2), Config(64, 32, 4, 2)),
     256: Configs(Config(64, 32, 4, 2), Config(32, 32, 4, 1), Config(32, 32, 4, 1)),
-}
-FP32 = {  # true fp32 products run on the ordinary cores, from registers
-    64: Configs(*3 * [Config(32, 32, 8, 1)]),
-    128: Configs(*3 * [Config(16, 16, 4, 1)]),
-    256: Configs(*3 * [Config(16, 16, 8, 1)]),
 }
 # The interpreter pays for each step and not for its size.
 INTERPRETED = Configs(*3 * [Config(128, 64, 4, 1)])

@@ -1,6 +1,6 @@
 """Launch settings for the portable sliding tile kernels."""
 
-from sparse_attn.core.configs import CRAMPED, Config, Configs, size_class
+from sparse_attn.core.configs import CRAMPED, FP32, Config, Configs, size_class
 from sparse_attn.core.device import Device
 from sparse_attn.core.launch import power_of_two
 
@@ -14,11 +14,6 @@ SMALL_MEMORY = {  # 99 KiB or more: A100, RTX 30 to 50 series, L4
     64: Configs(Config(128, 64, 8, 3), Config(64, 32, 4, 2), Config(64, 32, 4, 2)),
     128: Configs(Config(128, 64, 8, 2), Config(64, 32, 4, 2), Config(64, 16, 4, 2)),
     256: Configs(Config(64, 32, 4, 2), Config(32, 32, 4, 1), Config(32, 32, 4, 1)),
-}
-FP32 = {  # true fp32 products run on the ordinary cores, from registers
-    64: Configs(Config(64, 32, 8, 2), *2 * [Config(32, 32, 8, 1)]),
-    128: Configs(Config(32, 32, 8, 2), *2 * [Config(16, 16, 4, 1)]),
-    256: Configs(Config(16, 16, 8, 2), *2 * [Config(16, 16, 8, 1)]),
 }
 # The interpreter pays for each step and not for its size.
 INTERPRETED = Configs(*3 * [Config(128, 128, 4, 1)])
