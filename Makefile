@@ -7,6 +7,10 @@ BIN := $(VENV)/bin
 NEWEST := .venv-newest
 READY := $(VENV)/.installed
 
+# Few of the installed modules are ever imported, so Python compiles those, once, on first use.
+INSTALL := -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: book pages lab test test-site test-newest test-package lint compile compile-all
 .PHONY: fuzz sanitize mutants stale refresh rehearse bench
 
@@ -68,15 +72,15 @@ bench: $(READY)
 
 $(READY): requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --requirement requirements.txt --editable .
+	$(BIN)/python $(INSTALL) --requirement requirements.txt --editable .
 	touch $@
 
 $(BIN)/jupyter-lab: | $(READY)
-	$(BIN)/python -m pip install --quiet "jupyterlab>=4,<5"
+	$(BIN)/python $(INSTALL) "jupyterlab>=4,<5"
 
 # Triton comes second, because a CUDA build of torch pins an older one.
 $(NEWEST)/.installed: requirements-newest.txt
 	$(PYTHON) -m venv $(NEWEST)
-	$(NEWEST)/bin/python -m pip install --quiet --requirement requirements-newest.txt
-	$(NEWEST)/bin/python -m pip install --quiet --no-deps triton==3.9.0
+	$(NEWEST)/bin/python $(INSTALL) --requirement requirements-newest.txt
+	$(NEWEST)/bin/python $(INSTALL) --no-deps triton==3.9.0
 	touch $@
