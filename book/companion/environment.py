@@ -48,8 +48,8 @@ def banner() -> None:
     print(f"Run on {where}, with torch {torch.__version__} and Triton {triton.__version__}.")
     if ON_GPU and not HOPPER:
         print(
-            "The Hopper pipeline needs an sm_90 GPU and Triton 3.6, so the portable kernels run "
-            "here. The text describes an H100's timings, and yours will differ."
+            "The Hopper pipeline needs an sm_90 GPU and Triton 3.6 to 3.9, so the portable kernels "
+            "run here. The text describes an H100's timings, and yours will differ."
         )
     if torch.float16 == HALF:
         print("This GPU has no bf16 arithmetic. Where the text says bf16, the cells use fp16.")

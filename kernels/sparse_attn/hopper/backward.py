@@ -28,7 +28,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from sparse_attn.core.gradients import recompute, through_softmax
 from sparse_attn.core.softmax import HIDDEN
 from sparse_attn.core.views import row_starts
-from sparse_attn.hopper import support
+from sparse_attn.hopper import releases, support
 from sparse_attn.hopper.layouts import WIDE, operand_layout, product_layout, row_addresses
 from sparse_attn.hopper.ring import PLAIN, Ring, await_free, barriers, make_ring, release, take
 from sparse_attn.hopper.sums import row_number
@@ -85,7 +85,7 @@ def produce(
             shared.log_sums.index(stage).store(log_sum)
             shared.deltas.index(stage).store(delta)
             shared.tokens.index(stage).store(gl.where(live, tokens, -1))
-            gl.thread_barrier()
+            releases.barrier()
             barrier = shared.queries.full.index(stage)
             mbarrier.expect(barrier, 2 * STEP * SHAPE.key_size * 2)
             fetch(sources[0], walk, step, shared.queries.slots.index(stage), barrier, SHAPE)
@@ -146,7 +146,7 @@ def trade(shared, step, grad_logits, SIDE: gl.constexpr):
     stage = await_free(shared.trades, step)
     shared.trades.slots.index(stage).slice(SIDE * OWN, OWN).store(grad_logits)
     fence_async_shared()
-    gl.thread_barrier()
+    releases.barrier()
     mbarrier.arrive(shared.trades.full.index(stage))
 
 
@@ -164,7 +164,7 @@ def consume(
     load_keys(shared.k, saved.k, work, columns, SIDE, SHAPE)
     load_keys(shared.v, saved.v, work, columns, SIDE, SHAPE)
     fence_async_shared()
-    gl.thread_barrier()
+    releases.barrier()
 
     own = SIDE * OWN + gl.arange(0, OWN, gl.SliceLayout(1, SCORES))
     lanes = gl.arange(0, STEP, OF_QUERIES)
@@ -230,9 +230,9 @@ def write_keys(
     """Through `spare` shared memory, so that each thread writes 16 bytes at a time."""
     addresses, _, written = own_addresses(x, work, columns, SIDE, SHAPE)
     slot = spare.index(0).slice(SIDE * OWN, OWN)
-    gl.thread_barrier()
+    releases.barrier()
     slot.store(grad.to(slot.dtype))
-    gl.thread_barrier()
+    releases.barrier()
     gl.store(addresses, slot.load(WIDE), mask=written)
 
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from sparse_attn.core.tma import axes
+from sparse_attn.hopper import releases
 
 
 def descriptor(x: torch.Tensor, canvas: Sequence[int], box: Sequence[int]) -> TensorDescriptor:
@@ -37,5 +37,5 @@ def _describe(
 @gluon.jit
 def copy_box(source, corner, slot, barrier):
     """Start copying one box into a [rows, channels] slot. `barrier` completes when it lands."""
-    box = slot._reinterpret(source.dtype, source.block_shape, source.layout)
-    tma.async_copy_global_to_shared(source, corner, barrier, box)
+    box = releases.reinterpret(slot, source.dtype, source.block_shape, source.layout)
+    releases.async_load(source, corner, barrier, box)

@@ -13,6 +13,7 @@ from triton.experimental.gluon import language as gl
 from sparse_attn.core.device import Device
 from sparse_attn.core.launch import Launch
 from sparse_attn.core.views import disguise
+from sparse_attn.hopper import releases
 from sparse_attn.hopper.ring import PLAIN, await_free, take
 from sparse_attn.hopper.support import OPTIONS
 
@@ -46,7 +47,7 @@ def post(board, ring, turn, job):
     """Producer: consumers see this when the ring's slot is next full."""
     await_free(ring, turn)
     board.store(gl.full([1], job, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
-    gl.thread_barrier()
+    releases.barrier()
 
 
 @gluon.jit

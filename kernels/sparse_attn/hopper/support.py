@@ -14,7 +14,7 @@ QUERIES = 128  # for one program: 64 for each of two warpgroups
 KEYS = 128  # for one step
 BACKWARD_QUERIES = 64  # for one step of the backward kernel, whose programs own KEYS keys
 HEAD_SIZES = (64, 128)
-TRITON_RELEASES = ((3, 6),)  # Gluon is experimental, and changes between releases
+TRITON_RELEASES = (3, 6), (3, 7), (3, 8), (3, 9)  # Gluon is experimental: see `releases`
 # A multiprocessor has 512 registers for each thread of a warpgroup. The producer gives most of
 # its third to the consumers.
 OPTIONS = {"num_warps": 4, "maxnreg": 168}
@@ -78,7 +78,7 @@ def obstacle(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, device: Device) 
 def _triton_obstacle(version: str) -> str | None:
     if release(version) in TRITON_RELEASES:
         return None
-    known = " or ".join(f"{major}.{minor}" for major, minor in TRITON_RELEASES)
-    needs = f"Triton {known}, got {version}"
+    oldest, *_, newest = (f"{major}.{minor}" for major, minor in TRITON_RELEASES)
+    needs = f"Triton {oldest} to {newest}, got {version}"
     warnings.warn(f"the Hopper pipeline needs {needs}: using the portable kernel", stacklevel=2)
     return needs
