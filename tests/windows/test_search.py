@@ -38,6 +38,18 @@ def test_a_budget_finds_the_cheapest_window_that_holds_each_head(device, kernel_
     assert chosen(search, None)[1:] == [[1, 3, 3], [3, 1, 1], [1, 3, 3]]
 
 
+def test_by_default_a_head_that_no_candidate_holds_stays_dense(device, search):
+    search.observe(*known_heads(device))
+    assert search.errors[0, 0, 3].min() > 1
+    assert search.strategy().windows[0, 0].tolist() == [[1, 1, 1], [1, 3, 3], [3, 1, 1], FULL]
+
+
+def test_a_last_step_that_was_skipped_stays_dense(device, search):
+    search.observe(*known_heads(device))
+    search.timesteps = [900.0, 500.0]
+    assert search.strategy().windows[1, 0].tolist() == 4 * [FULL]
+
+
 def test_the_error_is_relative_pooled_and_of_the_video_alone(device, search):
     q, k, v = sa.testing.random_qkv((2, 108 + 5, 2, 16), dtype=torch.float64, device=device)
     lengths = torch.tensor([5, 2], device=device)
@@ -80,6 +92,7 @@ def test_bad_arguments_are_named(device, search):
         "budget must be at least 0": lambda: search.strategy(-0.1),
         "4 heads, as before": lambda: search.observe(*[x[:, :, :2] for x in (q, k, v)]),
         "text_lengths must be from 0 to 2": lambda: search.observe(q, k, v, text_lengths=3),
+        "an empty batch": lambda: search.observe(q[:0], k[:0], v[:0]),
         "step must be at least 0": lambda: search.observe(q, k, v, step=-1),
     }.items():
         with pytest.raises(ValueError, match=message):

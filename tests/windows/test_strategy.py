@@ -1,6 +1,7 @@
 import itertools
 import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -35,6 +36,16 @@ def test_version_1_is_written_and_read(path):
     assert path.read_text() == VERSION_1
     assert sa.WindowStrategy.load(str(path)) == STRATEGY
     assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("name", "timesteps"), [("version_1", [999, 500.123456789]), ("version_1_no_timesteps", None)]
+)
+def test_files_of_the_first_release_open_whole(name, timesteps):
+    found = sa.WindowStrategy.load(Path(__file__).parent / "files" / f"{name}.json")
+    first = [[(5, 6, 10), (5, 6, 10)], [(5, 6, 10), (2, 4, 6)]]
+    second = [[(1, 6, 10), (3, 3, 5)], [(5, 1, 10), (5, 6, 1)]]
+    assert found == sa.WindowStrategy(CANVAS, TILE, [first, second], timesteps)
 
 
 def test_a_file_is_replaced_only_on_request(path):
@@ -85,6 +96,43 @@ def test_fastvideo_files_as_people_save_them(path, encoding):
         path.write_text(json.dumps(dict(items), indent=4), encoding, newline="\r\n")
         found = sa.WindowStrategy.from_fastvideo(path, CANVAS)
         assert found == sa.WindowStrategy(CANVAS, TILE, WINDOWS)
+
+
+@pytest.mark.parametrize(
+    ("searched", "dense", "canvas"),
+    [(CANVAS, [5, 6, 10], (33, 45, 80)), ((18, 48, 80), [3, 6, 10], (21, 45, 80))],
+)
+def test_fastvideos_dense_steps_stay_dense_on_a_larger_canvas(path, searched, dense, canvas):
+    path.write_text(json.dumps({"0_0_0": dense, "1_0_0": [3, 3, 3]}))
+    advice = f"from_fastvideo(path, {searched}).on_canvas({canvas})"
+    with pytest.raises(ValueError, match=re.escape(advice)):
+        sa.WindowStrategy.from_fastvideo(path, canvas)
+    moved = sa.WindowStrategy.from_fastvideo(path, searched).on_canvas(canvas)
+    assert sa.WindowStrategy(canvas, TILE, moved.windows[:1]).density == 1
+
+
+def test_a_fastvideo_file_that_fits_its_canvas_loads_as_it_is(path):
+    path.write_text(json.dumps({"0_0_0": [6, 6, 10], "1_0_0": [5, 6, 10]}))
+    found = sa.WindowStrategy.from_fastvideo(path, (33, 45, 80))
+    assert found.windows.flatten(0, 2).tolist() == [[6, 6, 10], [5, 6, 10]]
+
+
+def test_a_huge_value_gives_a_message_of_a_line(path):
+    ours, long = json.loads(VERSION_1), "x" * 10_000
+    huge = [{f"0_0_{head}": [5, 6, 10] for head in range(72_000)}, long, 9 * [9 * [9 * [long[:9]]]]]
+    contents = [ours | {key: value} for key in ours for value in huge]
+    contents += [{"0_0_0": value} for value in huge]
+    contents += [{long: 1}, ours | {long: 1}, ours | {"timesteps": [10**400, 1]}]
+    for text in [*map(json.dumps, contents), f'{{"{long}": 1, "{long}": 2}}']:
+        path.write_text(text)
+        with pytest.raises(ValueError) as caught:
+            if text.startswith('{"format"'):
+                sa.WindowStrategy.load(path)
+            else:
+                sa.WindowStrategy.from_fastvideo(path, CANVAS)
+        assert len(str(caught.value)) < len(str(path)) + 320
+    with pytest.raises(ValueError, match="^windows must be a list of steps, got .{,150}$"):
+        sa.WindowStrategy(CANVAS, TILE, huge[0])
 
 
 def test_fastvideo_keys_are_numbers_and_not_text(path):

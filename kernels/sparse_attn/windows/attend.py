@@ -3,8 +3,10 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
+from sparse_attn.core import checks
 from sparse_attn.core.checks import Triple
 from sparse_attn.dense.api import attention
 from sparse_attn.tile.api import sliding_tile_attention
@@ -27,7 +29,10 @@ def attend(
             window_tiles=windows if isinstance(windows, Tensor) or len(windows) > 1 else windows[0],
         )  # fmt: skip
     if isinstance(text_lengths, Tensor):
-        lengths = video + text_lengths.clamp(0, k.shape[1] - video)
+        if checks.values_wanted(q):
+            checks.token_numbers(k.shape[1] - video, text_lengths=text_lengths)
+        # A negative length must stay out of range, and not pass for a shorter video.
+        lengths = torch.where(text_lengths < 0, -1, video + text_lengths)
         return attention(q, k, v, lengths=lengths, scale=scale)
     end = None if text_lengths is None else video + text_lengths
     return attention(q, k[:, :end], v[:, :end], scale=scale)

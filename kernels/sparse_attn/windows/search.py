@@ -1,6 +1,7 @@
 """`WindowSearch`: how far each candidate window moves each head's output."""
 
 import math
+import reprlib
 from collections.abc import Sequence
 
 import torch
@@ -77,6 +78,8 @@ class WindowSearch:
         place = checks.integer("step", step, 0), checks.integer("layer", layer, 0)
         checked_call(q, k, v, self.canvas, self.tile, self._full, text_lengths, scale=scale)
         heads = len(next(iter(self._squares.values()))) if self._squares else q.shape[2]
+        if len(q) == 0:  # it would measure no error under any window
+            raise ValueError("q must have a sample to observe, got an empty batch")
         if q.shape[2] != heads:
             raise ValueError(f"q must have {heads} heads, as before, got {q.shape[2]}")
 
@@ -101,6 +104,7 @@ class WindowSearch:
         if not self._squares:
             raise ValueError("the search has observed nothing yet")
         steps, layers = (1 + max(numbers) for numbers in zip(*self._squares))
+        steps = max(steps, len(self.timesteps or ()))  # a cache may have skipped the last ones
         some = next(iter(self._squares.values()))
         squares = some.new_full((steps, layers, *some.shape), math.nan)
         for place, each in self._squares.items():
@@ -108,13 +112,14 @@ class WindowSearch:
         dense, missed = squares[..., :1], squares[..., 1:]
         return (missed / dense).sqrt().masked_fill(missed == 0, 0.0)
 
-    def strategy(self, budget: float | None = None) -> WindowStrategy:
+    def strategy(self, budget: float | None = 0.05) -> WindowStrategy:
         """Choose each head's window. One search serves any number of budgets.
 
         Args:
-            budget: The largest error allowed, such as 0.1. A head gets the cheapest candidate
-                within it, and stays dense if there is none. With None, a head gets the candidate
-                that is closest to dense. A head whose errors are NaN stays dense either way.
+            budget: The largest error allowed. A head gets the cheapest candidate within it, and
+                stays dense if there is none. None is FastVideo's rule, which has no bound: a head
+                gets the candidate that is closest to dense, however far that is. A head whose
+                errors are NaN stays dense either way.
         """
         budget, errors = checks.optional_number("budget", budget), self.errors
         if budget is None:
@@ -138,5 +143,7 @@ def checked_choices(
     if tile is None:
         raise ValueError("candidates are counted in tiles, so they need a tile, got None")
     if not isinstance(candidates, (list, tuple)) or not candidates:
-        raise ValueError(f"candidates must be a list of windows, or None, got {candidates!r}")
+        raise ValueError(
+            f"candidates must be a list of windows, or None, got {reprlib.repr(candidates)}"
+        )
     return tile, [checks.triple(f"candidates[{i}]", each) for i, each in enumerate(candidates)]

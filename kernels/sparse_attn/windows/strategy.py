@@ -1,6 +1,7 @@
 """`WindowStrategy`: a window for each step, layer and head."""
 
 import collections
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,7 +45,7 @@ class WindowStrategy:
             if not axes:
                 return geometry.cut(checks.triple(name, found), self.canvas, self.tile)
             if not isinstance(found, list) or not found:
-                raise ValueError(f"{name} must be a list of {axes[0]}, got {found!r}")
+                raise ValueError(f"{name} must be a list of {axes[0]}, got {reprlib.repr(found)}")
             if len(found) != (size := sizes.setdefault(axes[0], len(found))):
                 raise ValueError(f"{name} must have {size} {axes[0]} too, got {len(found)}")
             return [level(f"{name}[{i}]", each, axes[1:]) for i, each in enumerate(found)]
@@ -72,8 +73,23 @@ class WindowStrategy:
         return WindowStrategy(canvas, self.tile, windows, self.timesteps)
 
     def save(self, path: files.FilePath, *, overwrite: bool = False) -> None:
-        """Write a JSON file. One that exists raises ``FileExistsError``, unless ``overwrite``."""
-        files.write(path, self._fields(), overwrite)
+        """Write a JSON file. One that exists raises ``FileExistsError``, unless ``overwrite``.
+
+        A symbolic link is followed, and a file that is replaced keeps its permissions. If the
+        attributes were changed so that :meth:`load` would not give this strategy back, a
+        ``ValueError`` is raised and nothing is written.
+        """
+        checks.option("overwrite", overwrite, (False, True))
+        try:
+            fields = WindowStrategy(**self._fields())._fields()
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"cannot save {path}: {error}") from None
+        if fields["windows"] != checks.plain(self.windows):
+            raise ValueError(
+                f"cannot save {path}: a window has more tiles than the canvas {self.canvas}. "
+                "To move a strategy to another canvas, use on_canvas"
+            )
+        files.write(path, files.as_text(fields), overwrite)
 
     @classmethod
     def load(cls, path: files.FilePath) -> "WindowStrategy":
@@ -92,10 +108,12 @@ class WindowStrategy:
             path: The file.
             canvas: The canvas that it was searched on, which the file does not record:
                 ``(30, 48, 80)`` for FastVideo's HunyuanVideo and ``(18, 48, 80)`` for its Wan.
+                For a video of another size, go on with :meth:`on_canvas`. A canvas on which
+                those files' dense steps would not be dense is refused.
         """
         canvas = checks.triple("canvas", canvas)
         with files.opened(path) as found:
-            return cls(canvas, geometry.FASTVIDEO_TILE, files.fastvideo_windows(found))
+            return cls(canvas, geometry.FASTVIDEO_TILE, files.fastvideo_windows(found, canvas))
 
     def _fields(self) -> dict[str, Any]:
         return {name: checks.plain(getattr(self, name)) for name in files.FIELDS}
@@ -117,7 +135,7 @@ def checked_timesteps(timesteps: Any, steps: int | None = None) -> tuple[float, 
         return None
     given = checks.plain(timesteps)
     if not isinstance(given, list) or not given or None in given:
-        raise ValueError(f"timesteps must be a list of numbers, or None, got {given!r}")
+        raise ValueError(f"timesteps must be a list of numbers, or None, got {reprlib.repr(given)}")
     if steps is not None and len(given) != steps:
         raise ValueError(
             f"timesteps must have one entry for each of {steps} steps, got {len(given)}"
