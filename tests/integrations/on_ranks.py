@@ -4,6 +4,7 @@ import copy
 import datetime
 import math
 
+import diffusers
 import pytest
 import torch
 import torch.distributed as dist
@@ -113,6 +114,34 @@ def a_copy_shares_the_group_and_different_seeds_are_refused():
         tiny_video.make_video("wan", model, CANVAS, seed=dist.get_rank())
 
 
+def different_inputs_or_settings_are_refused():
+    canvas, group, is_last = (
+        (1, 2, 3),
+        dist.group.WORLD,
+        dist.get_rank() + 1 == dist.get_world_size(),
+    )
+    message = f"rank {dist.get_world_size() - 1}'s is not rank 0's"
+    for kind in tiny_video.KINDS:
+        model, inputs = make_model(kind), make_inputs(kind, canvas)
+        enable(model, group=group)
+        for name, x in inputs.items():
+            changed = x.clone()
+            changed.view(-1)[1] = 0 if x.dtype == torch.bool else x.view(-1)[1] + 2
+            with pytest.raises(ValueError, match=message):
+                model(**inputs | {name: changed if is_last else x})
+    enable(model, dense_layers=int(is_last), group=group)
+    with pytest.raises(ValueError, match=message):
+        model(**inputs)
+
+
+def a_cache_that_reads_the_shard_is_refused():
+    model = make_model("wan")
+    enable(model, group=dist.group.WORLD)
+    model.enable_cache(diffusers.FirstBlockCacheConfig())
+    with pytest.raises(ValueError, match="disable_cache"):
+        model(**make_inputs("wan", CANVAS))
+
+
 def pipelines_on_a_part_of_the_ranks():
     group = dist.new_group([dist.get_world_size() - 2, dist.get_world_size() - 1])
     for kind in tiny_video.KINDS if isinstance(group, dist.ProcessGroup) else []:
@@ -136,6 +165,8 @@ CHECKS = [
     transformers_and_their_averaged_gradients,
     a_step_of_distributed_data_parallel,
     a_copy_shares_the_group_and_different_seeds_are_refused,
+    different_inputs_or_settings_are_refused,
+    a_cache_that_reads_the_shard_is_refused,
     pipelines_on_a_part_of_the_ranks,
 ]
 

@@ -144,6 +144,60 @@ def test_training_takes_the_nearest_step(device, reference, kind):
 
 
 @each_kind
+def test_each_sample_of_a_batch_takes_its_own_step(device, reference, kind):
+    model, inputs = make_model(kind, device).train(), make_inputs(kind, CANVAS, device)
+    inputs["timestep"] = torch.tensor([300.0, 900.0], device=device)
+    samples = [{name: x[row, None] for name, x in inputs.items()} for row in range(2)]
+    with masked_stock(model, [MIXED, everywhere(FULL)]):
+        expected = torch.cat([model(**each).sample for each in samples])
+    strategy = sa.WindowStrategy(CANVAS, TILE, [everywhere(OWN), MIXED])
+    enable(model, strategy, dense_steps=1, timesteps=[900, 300])
+    assert_same({"out": model(**inputs).sample}, {"out": expected})
+    enable(model.eval(), strategy)
+    with pytest.raises(ValueError, match="a batch whose timesteps differ"):
+        model(**inputs)
+
+
+def test_a_text_mask_with_holes_means_what_it_does_to_the_stock_model(device, reference):
+    model, inputs = make_model("hunyuan", device), make_inputs("hunyuan", (2, 3, 5), device)
+    inputs["encoder_attention_mask"][0, 1:3] = False
+    stock = model(**inputs).sample
+    enable(model)
+    assert_same({"out": model(**inputs).sample}, {"out": stock})
+
+
+@each_kind
+def test_an_attention_backend_that_is_set_meanwhile_outlasts_disable(kind):
+    def backends():
+        return {
+            x._attention_backend for key, x in model.attn_processors.items() if "refiner" not in key
+        }
+
+    model = make_model(kind)
+    enable(model)
+    model.set_attention_backend("_native_math")
+    enable(model, **LOCAL)
+    disable(model)
+    assert backends() == {"_native_math"}
+    enable(model)
+    model.reset_attention_backend()
+    disable(model)
+    assert backends() == {None}
+
+
+def test_a_strategy_is_taken_as_it_is_at_enable(device, reference):
+    model, inputs = make_model("wan", device), make_inputs("wan", CANVAS, device)
+    strategy = sa.WindowStrategy(CANVAS, TILE, [MIXED, MIXED], [900, 500])
+    enable(model, strategy)
+    expected = model(**inputs).sample
+    strategy.windows.fill_(1)
+    assert torch.equal(model(**inputs).sample, expected)
+    strategy.windows = strategy.windows[1:]
+    with pytest.raises(ValueError, match="each of 1 steps, got 2"):
+        enable(model, strategy)
+
+
+@each_kind
 def test_a_checkpointed_block_keeps_its_own_canvas_and_step(device, reference, kind):
     def gradients(model):
         batches = (make_inputs(kind, CANVAS, device), make_inputs(kind, (5, 3, 7), device, 900.0))
@@ -310,6 +364,7 @@ STRATEGY = sa.WindowStrategy(CANVAS, TILE, [MIXED, MIXED])
         (dict(tile=8), "tile must be a tuple"),
         (dict(dense_steps=0.3), "dense_steps must be an int"),
         (dict(dense_steps=3, timesteps=[9, 5]), "dense_steps must be from 0 to 2"),
+        (dict(dense_steps=1, timesteps=[5, 9]), "timesteps must fall"),
         (dict(dense_layers=[2]), "dense_layers must be from 0 to 1"),
         (dict(group=2), "torchrun"),
     ],

@@ -66,14 +66,14 @@ def assert_same(found, expected):
         assert error <= 2e-5 * max(largest, 1.0), f"{name} is off by {error} of {largest}"
 
 
-def make_video(kind, model, canvas, steps=3, seed=0):
+def make_video(kind, model, canvas, steps=3, seed=0, **options):
     """The latent from a real pipeline's denoising loop, with guidance."""
     generator = torch.Generator().manual_seed(seed)
 
     def draw(*shape):
         return torch.randn(1, *shape, generator=generator).to(model.device)
 
-    options = dict(prompt_embeds=draw(TEXT, 8), negative_prompt_embeds=draw(TEXT, 8))
+    options |= dict(prompt_embeds=draw(TEXT, 8), negative_prompt_embeds=draw(TEXT, 8))
     parts = dict(transformer=model, vae=None, tokenizer=None, text_encoder=None)
     parts["scheduler"] = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
     if kind == "wan":

@@ -1,6 +1,7 @@
 """Which rank holds which tokens and heads, and the one collective that moves them."""
 
 import math
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,7 +28,9 @@ def check_group(group: Any) -> None:
             "torch.distributed.init_process_group"
         )
     if group is not None and not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"group must be a ProcessGroup that holds this process, got {group!r}")
+        raise TypeError(
+            f"group must be a ProcessGroup that holds this process, got {type(group).__name__}"
+        )
 
 
 class Ranks:
@@ -49,17 +52,23 @@ class Ranks:
             )
 
     @torch.compiler.disable
-    def check_same(self, name: str, x: Tensor) -> None:
-        """Raise on every rank if a sample of x differs between them by more than rounding."""
-        spread = torch.linspace(0, x.numel() - 1, 64, dtype=torch.float64, device=x.device).long()
-        sample = x.detach().flatten()[spread].float()
-        first, *others = self.exchange([sample] * self.count, [sample.shape] * self.count)
-        for rank, each in enumerate(others, 1):
-            if (each - first).norm() > 0.02 * first.norm():
-                raise ValueError(
-                    f"{name} must be the same on every rank of the group, and rank {rank}'s is not "
-                    "rank 0's: give them one seed and one batch"
-                )
+    def check_equal(self, name: str, value: object, device: torch.device) -> None:
+        """Raise on every rank if the repr of `value` differs between them."""
+        checksums = self._from_all(torch.tensor([zlib.crc32(repr(value).encode())], device=device))
+        _refuse_differences(name, checksums != checksums[0])
+
+    @torch.compiler.disable
+    def check_close(self, name: str, x: Tensor) -> None:
+        """Raise on every rank if x differs between them by more than rounding."""
+        self.check_equal(f"the shape of {name}", x.shape, x.device)
+        own = x.detach().float().flatten()
+        sent = own if self.rank == 0 else own[:0]
+        first = self.exchange([sent] * self.count, [own.shape] + [(0,)] * (self.count - 1))[0]
+        differs = (own - first).norm() > 0.02 * first.norm()
+        _refuse_differences(name, self._from_all(differs.long().view(1)))
+
+    def _from_all(self, x: Tensor) -> Tensor:
+        return torch.cat(self.exchange([x] * self.count, [x.shape] * self.count))
 
     def __deepcopy__(self, memo: Any) -> "Ranks":
         return self  # a process group cannot be copied
@@ -69,6 +78,15 @@ class Ranks:
         sizes, flat = [math.prod(shape) for shape in shapes], torch.cat([x.flatten() for x in sent])
         received = _AllToAll.apply(flat, [x.numel() for x in sent], sizes, self.group)
         return [x.view(*shape) for x, shape in zip(received.split(sizes), shapes)]
+
+
+def _refuse_differences(name: str, differs: Tensor) -> None:
+    if differs.any():
+        raise ValueError(
+            f"{name} must be the same on every rank of the group, and rank "
+            f"{int(differs.nonzero()[0])}'s is not rank 0's: give them one seed, one batch and "
+            "one strategy"
+        )
 
 
 class _AllToAll(torch.autograd.Function):

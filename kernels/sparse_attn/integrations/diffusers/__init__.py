@@ -1,5 +1,6 @@
 """Sliding tiles for the Wan and HunyuanVideo transformers of Hugging Face diffusers."""
 
+import reprlib
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -13,13 +14,13 @@ from sparse_attn.core.checks import Triple
 from sparse_attn.integrations.diffusers.hooks import Hooks, take_out
 from sparse_attn.integrations.diffusers.models import parts_of
 from sparse_attn.integrations.diffusers.policies import Calibration, Sparse
-from sparse_attn.integrations.diffusers.steps import Steps
 from sparse_attn.integrations.ranks import check_group
 from sparse_attn.windows.geometry import REACH
 from sparse_attn.windows.search import WindowSearch, checked_choices
 from sparse_attn.windows.strategy import WindowStrategy, checked_timesteps
 
 __all__ = ["calibrate", "disable", "enable"]
+TRAINING_TIMESTEPS = 1000  # what a scheduler holds until its `set_timesteps` is called
 
 
 def enable(
@@ -49,22 +50,22 @@ def enable(
         dense_layers: The first so many layers are dense; or those with these numbers are.
             HunyuanVideo's single blocks are numbered after its dual ones.
         timesteps: The timestep of each step, such as ``pipeline.scheduler.timesteps`` after a run.
-            A pass then belongs to the step that is nearest its largest timestep. With None, steps
-            are counted: a fall in the timestep is the next step, and a rise is a new video.
-            Training cannot count them. A strategy that has timesteps finds its windows by those.
+            Each sample then belongs to the step that is nearest its timestep. With None, the steps
+            of each video are counted, which training cannot do. A strategy that has timesteps
+            finds its windows by those.
         group: A process group whose ranks share each video, as in
             :mod:`sparse_attn.integrations.ulysses`. Each returns the whole output. All must be
-            given the same inputs, and latents that differ are refused. To train, average the
-            gradients over the group.
+            given the same settings and inputs, and any that differ are refused. To train, average
+            the gradients over the group.
     """
     parts = parts_of(model)
     layers, heads = len(parts.blocks), model.config.num_attention_heads
     steps = None  # that `timesteps` must have
     if strategy is not None:
-        _check_strategy(strategy, layers, heads, reach=reach, tile=tile)
+        strategy = _checked_strategy(strategy, layers, heads, reach=reach, tile=tile)
         if strategy.timesteps is None and len(strategy.windows) > 1:
             steps = len(strategy.windows)
-    schedule = checked_timesteps(timesteps, steps)
+    schedule = _checked_schedule(timesteps, steps)
     if group is not None:
         check_group(group)
     policy = Sparse(
@@ -113,7 +114,9 @@ def calibrate(
     if not callable(run):
         raise TypeError(f"run must be a function of one prompt, got {type(run).__name__}")
     if isinstance(prompts, (str, dict, Tensor)) or not isinstance(prompts, Iterable):
-        raise TypeError(f"prompts must be a list, with one for each run, got {prompts!r}")
+        raise TypeError(
+            f"prompts must be a list, with one for each run, got {reprlib.repr(prompts)}"
+        )
     checks.option("progress", progress, (False, True))
     prompts, choices = list(prompts), checked_choices(tile, candidates)
     with tqdm(desc="Calibrating", unit=" layers", disable=not progress) as bar, torch.no_grad():
@@ -122,7 +125,7 @@ def calibrate(
         try:
             hooks.put_in()
             for done, prompt in enumerate(prompts, 1):
-                policy.steps = Steps()
+                policy.end_video()
                 with torch.compiler.set_stance("force_eager"):
                     run(prompt)
                 bar.total = bar.n * len(prompts) // done
@@ -142,17 +145,35 @@ def calibrate(
     return policy.search
 
 
-def _check_strategy(strategy: Any, layers: int, heads: int, **others: Any) -> None:
+def _checked_strategy(strategy: Any, layers: int, heads: int, **others: Any) -> WindowStrategy:
+    """A copy, checked again: its attributes may have been changed, or may be later."""
     if not isinstance(strategy, WindowStrategy):
-        raise TypeError(f"strategy must be a WindowStrategy or None, got {strategy!r}")
+        raise TypeError(f"strategy must be a WindowStrategy or None, got {reprlib.repr(strategy)}")
     for name, given in others.items():
         if given is not None:
-            raise ValueError(f"{name} must be None with a strategy, which fixes it, got {given!r}")
+            raise ValueError(
+                f"{name} must be None with a strategy, which fixes it, got {reprlib.repr(given)}"
+            )
+    strategy = WindowStrategy(strategy.canvas, strategy.tile, strategy.windows, strategy.timesteps)
     if strategy.windows.shape[1:3] != (layers, heads):
         raise ValueError(
             f"strategy must have the model's {layers} layers of {heads} heads, "
             "got {} of {}".format(*strategy.windows.shape[1:3])
         )
+    return strategy
+
+
+def _checked_schedule(timesteps: Any, steps: int | None) -> tuple[float, ...] | None:
+    if (schedule := checked_timesteps(timesteps, steps)) is None:
+        return None
+    if steps is None and len(schedule) >= TRAINING_TIMESTEPS:
+        raise ValueError(
+            f"timesteps must be those of one video, got {len(schedule)}, as a scheduler has before "
+            "a run: call its set_timesteps(num_inference_steps) first"
+        )
+    if list(schedule) != sorted(schedule, reverse=True):
+        raise ValueError(f"timesteps must fall, as in sampling, got {reprlib.repr(schedule)}")
+    return schedule
 
 
 def _checked_layers(dense_layers: Any, layers: int) -> Collection[int]:

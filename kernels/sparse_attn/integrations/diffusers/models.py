@@ -80,6 +80,7 @@ class Parts(NamedTuple):
     blocks: list[Any]
     attentions: list[Any]
     timestep_reader: Any  # a module whose first argument is the timestep
+    input_readers: list[Any]  # modules whose arguments are all the inputs but the latent
     patch: Triple
     stock_processor: str
     processor: type[Layer]
@@ -93,13 +94,15 @@ def parts_of(model: Any) -> Parts:
     if isinstance(model, diffusers.WanTransformer3DModel):
         return Parts(
             list(model.blocks), [block.attn1 for block in model.blocks], model.condition_embedder,
-            model.config.patch_size, "WanAttnProcessor", WanProcessor, 3, shard_wan,
+            [model.condition_embedder], model.config.patch_size, "WanAttnProcessor", WanProcessor,
+            3, shard_wan,
         )  # fmt: skip
     if isinstance(model, diffusers.HunyuanVideoTransformer3DModel):
         blocks = [*model.transformer_blocks, *model.single_transformer_blocks]
         patch = model.config.patch_size_t, model.config.patch_size, model.config.patch_size
         return Parts(
-            blocks, [block.attn for block in blocks], model.time_text_embed, patch,
+            blocks, [block.attn for block in blocks], model.time_text_embed,
+            [model.time_text_embed, model.context_embedder], patch,
             "HunyuanVideoAttnProcessor2_0", HunyuanProcessor, 4, shard_hunyuan,
         )  # fmt: skip
     raise TypeError(

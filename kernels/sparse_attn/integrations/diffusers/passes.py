@@ -1,6 +1,6 @@
 """What one forward pass of a transformer tells its layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,14 +13,25 @@ from sparse_attn.integrations.ranks import Ranks
 from sparse_attn.windows.attend import attend
 from sparse_attn.windows.geometry import full_window
 
+Windows = Triple | Tensor | None  # one for all, or [layers, heads, 3]; None is dense
+
 
 class Layer:
-    """An attention processor's place in its model."""
+    """An attention processor's place in its model, and the stock one that it stands in for."""
 
-    def __init__(self, number: int, is_dense: bool) -> None:
-        self.number, self.is_dense = number, is_dense
+    def __init__(self, number: int, is_dense: bool, stock: Any) -> None:
+        self.number, self.is_dense, self.stock = number, is_dense, stock
         # A compiled block that read the number itself would be compiled again for each layer.
         self.index = torch.tensor([number], device="cpu")
+
+    @property
+    def _attention_backend(self) -> Any:
+        """What `set_attention_backend` sets. The stock processor keeps it for after `disable`."""
+        return self.stock._attention_backend
+
+    @_attention_backend.setter
+    def _attention_backend(self, backend: Any) -> None:
+        self.stock._attention_backend = backend
 
 
 @dataclass
@@ -30,7 +41,7 @@ class Video:
     canvas: Triple
     tile: Triple
     ranks: Ranks | None
-    windows: Triple | Tensor | None = None  # one for all, or [layers, heads, 3]; None is dense
+    windows: Sequence[Windows] = (None,)  # one entry for the batch, or one for each sample
     observe: Callable[..., Tensor] | None = None  # a search's, which then stands in for attention
 
     def attend(
@@ -40,7 +51,21 @@ class Video:
         q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, the norms give fp32
         if self.observe is not None:
             return self.observe(q, k, v, layer=layer.number, text_lengths=text_lengths)
-        windows: Any = self.windows
+        if layer.is_dense or len(self.windows) == 1:
+            return self.attend_with(self.windows[0], layer, q, k, v, text_tokens, text_lengths)
+        outs = []
+        for sample, windows in enumerate(self.windows):
+            own = slice(sample, sample + 1)
+            length = None if text_lengths is None else text_lengths[own]
+            outs.append(
+                self.attend_with(windows, layer, q[own], k[own], v[own], text_tokens, length)
+            )
+        return torch.cat(outs)
+
+    def attend_with(
+        self, windows: Any, layer: Layer, q: Tensor, k: Tensor, v: Tensor, text_tokens: int,
+        text_lengths: Tensor | None,
+    ) -> Tensor:  # fmt: skip
         if layer.is_dense or windows is None:
             windows = full_window(self.canvas, self.tile)
         elif isinstance(windows, Tensor):
