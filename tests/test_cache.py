@@ -1,15 +1,18 @@
+from unittest import mock
+
 import numpy
 import pytest
 import torch
 from torch.autograd import forward_ad
 
 import sparse_attn as sa
+from sparse_attn.core import checks
 from sparse_attn.testing import assert_accurate, random_qkv, references
 
 
 def make(device, capacity=150, **options):
     options = dict(dtype=torch.float16, device=device, block_size=16, budget=0.5) | options
-    return sa.SparseCache(2, capacity, 2, 64, **options)
+    return sa.SparseCache(2, capacity, 2, 64, min_blocks=0, **options)
 
 
 def tokens(device, count, seed=0):
@@ -36,7 +39,9 @@ def test_a_ragged_batch_grows_across_a_block(device, kernel_and_reference, optio
         lengths += count
         method, strength = options.get("method", "minmax"), options.get("bias_strength")
         summaries = sa.summarize_blocks(rows[0], lengths, block_size=16, method=method)
-        blocks, _, bias = sa.select_blocks(q, summaries, lengths, 0.5, bias_strength=strength)
+        blocks, _, bias = sa.select_blocks(
+            q, summaries, lengths, 0.5, min_blocks=0, bias_strength=strength
+        )
         expected = references(sa.decode, q, *rows, lengths, blocks, block_size=16, block_bias=bias)
         assert_accurate(out, *expected)
         assert torch.equal(cache.summaries.data, summaries.data)
@@ -52,26 +57,93 @@ def test_a_full_budget_is_dense_attention(device):
     assert_accurate(out[:, None], *expected)
 
 
-@pytest.mark.parametrize("count", [3, 40])
-def test_tokens_past_the_capacity_are_dropped(device, kernel_and_reference, count):
-    cache, (_, k, v) = filled(device, (49, 2), capacity=50), tokens(device, count, 1)
-    expected = cache.k.clone()
-    expected[0, 49], expected[1, 2 : 2 + count] = k[0, 0], k[1]
-    cache.append(k, v)
-    assert torch.equal(cache.k, expected)
-    assert cache.lengths.tolist() == [50, 2 + count]
-    with pytest.raises(RuntimeError, match=r"rows \[0\] .* capacity of 50"):
-        cache.check()
-    cache.truncate(torch.tensor([0, 99], device=device))
+def state(cache):
+    return [x.clone() for x in (cache.k, cache.v, cache.lengths, cache.summaries.data)]
+
+
+def unable_to_wait():
+    """As in a CUDA graph."""
+    return mock.patch.object(checks, "can_wait", return_value=False)
+
+
+def test_tokens_that_do_not_fit_raise_and_change_nothing(device):
+    cache = filled(device, (49, 2), capacity=50)
+    cache.step(*tokens(device, 1))
+    before = state(cache)
+    with pytest.raises(RuntimeError, match=r"rows \[0\] .* 51 tokens, past its capacity of 50"):
+        cache.step(*tokens(device, 1))
+    with pytest.raises(RuntimeError, match=r"rows \[0, 1\] .* capacity of 50"):
+        cache.append(*tokens(device, 60)[1:])
+    assert all(map(torch.equal, before, state(cache)))
+    cache.append(*tokens(device, 60)[1:], torch.tensor([0, 47], device=device))
+    assert cache.lengths.tolist() == [50, 50]
     cache.check()
 
 
-def test_checking_raises_at_the_step_that_overflows(device, monkeypatch):
-    cache = filled(device, (4, 2), capacity=5)
-    monkeypatch.setenv("SPARSE_ATTN_CHECK", "1")
-    cache.step(*tokens(device, 1))
-    with pytest.raises(RuntimeError, match=r"rows \[0\]"):
+def test_a_cache_with_room_does_not_wait(device):
+    cache = filled(device, (49, 2), capacity=50)
+    with mock.patch.object(torch.Tensor, "tolist", side_effect=AssertionError):
+        cache.append(*tokens(device, 1)[1:])
+        cache.truncate(40)
+        cache.append(*tokens(device, 10)[1:])
+
+
+@pytest.mark.parametrize("method", ["minmax", "pooled"])
+@pytest.mark.parametrize("count", [1, 20])
+def test_a_row_that_lost_a_token_is_nan_until_freed(device, kernel_and_reference, method, count):
+    cache, roomy = (filled(device, (50, 2), capacity=n, method=method) for n in (50, 80))
+    kept, new = cache.k[0].clone(), tokens(device, count, 1)
+    with unable_to_wait():
+        out = cache.step(*new)
+    assert out[0].isnan().all() and torch.equal(cache.k[0], kept)
+    torch.testing.assert_close(out[1], roomy.step(*new)[1])
+    with pytest.raises(RuntimeError, match=r"rows \[0\] .* capacity of 50"):
+        cache.check()
+    with pytest.raises(RuntimeError, match="past its capacity"):
         cache.step(*tokens(device, 1))
+    cache.truncate(30)
+    assert cache.step(*tokens(device, 1)).isnan().any((1, 2, 3)).tolist() == [True, False]
+    cache.truncate(torch.tensor([0, 99], device=device))
+    assert cache.step(*tokens(device, 1)).isfinite().all()
+
+
+@pytest.mark.parametrize("count", [-1, 4])
+def test_a_count_out_of_range_spoils_its_row(device, kernel_and_reference, count):
+    cache = make(device)
+    cache.append(*tokens(device, 3)[1:], torch.tensor([count, 3], device=device))
+    assert cache.step(*tokens(device, 1)).isnan().any((1, 2, 3)).tolist() == [True, False]
+
+
+def test_a_negative_cut_loses_nothing(device):
+    cache, untouched, new = filled(device), filled(device), tokens(device, 1)
+    cache.truncate(torch.tensor([-2, -1], device=device))
+    assert all(map(torch.equal, state(cache), state(untouched)))
+    with pytest.raises(RuntimeError, match=r"rows \[0, 1\] .* negative length"):
+        cache.check()
+    assert cache.step(*new).isnan().all()
+    cache.truncate(untouched.lengths)
+    assert torch.equal(cache.step(*new), untouched.step(*new))
+
+
+def test_the_defaults_find_a_needle_in_a_short_row(device):
+    q, k, v = random_qkv((1, 1, 64), (1, 1920, 1, 64), device=device)
+    k[0, 10 * 64 + 5] = 9 * q[0]
+    cache = sa.SparseCache(1, 1920, 1, 64, dtype=q.dtype, device=device)
+    cache.append(k[:, :-1], v[:, :-1])
+    assert torch.equal(cache.step(q, k[:, -1], v[:, -1]), v[:, 10 * 64 + 5])
+    assert torch.equal(
+        cache.select(q).blocks, sa.select_blocks(q, cache.summaries, cache.lengths).blocks
+    )
+
+
+@pytest.mark.parametrize("method", ["minmax", "pooled"])
+def test_a_nan_key_is_not_passed_over(device, kernel_and_reference, method):
+    cache, (_, k, v) = make(device, budget=4, method=method), tokens(device, 120)
+    k[0, 40, 1, 7] = torch.nan
+    for part in (slice(40), slice(40, 41), slice(41, 42), slice(42, None)):
+        cache.append(k[:, part], v[:, part])
+    is_nan = cache.step(*tokens(device, 1))[:, 0, :, 0].isnan()
+    assert is_nan.tolist() == [[False] * 3 + [True] * 3, [False] * 6]
 
 
 def test_a_rejected_draft_leaves_no_trace(device):
@@ -137,5 +209,7 @@ def test_one_graph_serves_every_step(device, method):
         for old, x in zip(new, tokens(device, 1, seed)):
             old.copy_(x)
         graph.replay()
-        assert torch.equal(out, eager.step(*new))
+        if seed <= 40:
+            assert torch.equal(out, eager.step(*new))
+    assert out[0].isnan().all() and out[1].isfinite().all() and torch.equal(cache.k[0], eager.k[0])
     assert (cache.lengths.tolist(), cache.overflowed.tolist()) == ([150, 75], [True, False])

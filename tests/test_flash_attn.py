@@ -6,7 +6,7 @@ import torch
 
 import sparse_attn as sa
 from sparse_attn import flash_attn as fa
-from sparse_attn.testing import random_qkv
+from sparse_attn.testing import assert_accurate, random_qkv, references
 
 OPTIONS = dict(
     dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0,
@@ -88,17 +88,87 @@ def test_bad_arguments(device):
         fa.flash_attn_varlen_func(q, q, q, None, None, 5, 5, block_table=q)
 
 
-def test_paged_keys_equal_packed_keys(device, monkeypatch):
+@pytest.fixture
+def paged(device):
+    """Three sequences of 20, 0 and 33 keys, on pages and packed."""
     q, k, v = random_qkv((9, 2, 64), (6, 16, 2, 64), device=device)
     pages = torch.tensor([[4, 1, -1], [9, 9, 9], [0, 5, 2]], device=device)
     cu_q, cu_k = (torch.tensor(x, device=device).int() for x in ([0, 4, 5, 9], [0, 20, 20, 53]))
     k[3] = k[1, 4:] = k[2, 1:] = math.nan
     packed = [torch.cat([x[4], x[1, :4], x[0], x[5], x[2, :1]]) for x in (k, v)]
-    monkeypatch.setenv("SPARSE_ATTN_CHECK", "1")
-    out = fa.flash_attn_varlen_func(q, k, v, cu_q, cu_k, 4, 33, causal=True, block_table=pages)
-    assert torch.equal(out, fa.flash_attn_varlen_func(q, *packed, cu_q, cu_k, 4, 33, causal=True))
-    traced = torch.compile(fa.flash_attn_varlen_func, fullgraph=True, backend="eager")
-    assert torch.equal(out, traced(q, k, v, cu_q, cu_k, 4, 33, causal=True, block_table=pages))
-    pages[2, 2] = 6
-    with pytest.raises(ValueError, match=r"block_table\[2, 2\] must be from 0 to 5, got 6"):
-        fa.flash_attn_varlen_func(q, k, v, cu_q, cu_k, 4, 33, block_table=pages)
+    expected = fa.flash_attn_varlen_func(q, *packed, cu_q, cu_k, 4, 33, causal=True)
+    return (q, k, v, cu_q, cu_k, 4), pages, expected
+
+
+def traced(call):
+    torch.compiler.reset()
+    return torch.compile(call, fullgraph=True, backend="aot_eager")
+
+
+@pytest.mark.parametrize("max_seqlen_k", [33, 16, 0])
+def test_paged_keys_equal_packed_keys(paged, max_seqlen_k):
+    args, pages, expected = paged
+    out = fa.flash_attn_varlen_func(*args, max_seqlen_k, causal=True, block_table=pages)
+    assert torch.equal(out, expected)
+
+
+def test_a_page_past_the_pool_is_loud(paged):
+    (args, pages, expected), compiled = paged, traced(fa.flash_attn_varlen_func)
+    assert torch.equal(compiled(*args, 33, causal=True, block_table=pages), expected)
+    too_short = compiled(*args, 16, causal=True, block_table=pages)
+    pages[2, 1] = 6
+    for out in (too_short, compiled(*args, 33, causal=True, block_table=pages)):
+        assert torch.equal(out[:5], expected[:5]) and out[5:].isnan().all()
+    with pytest.raises(RuntimeError, match=r"block_table\[2\] must have a page below 6"):
+        fa.flash_attn_varlen_func(*args, 33, block_table=pages)
+
+
+@pytest.mark.parametrize("wrap", [lambda call: call, traced], ids=["eager", "compiled"])
+def test_a_negative_page_is_a_hole_as_in_decode(paged, wrap):
+    (q, k, v, *rest), pages, _ = paged
+    pages[2, 0], k[0] = -1, math.nan
+    slopes = torch.tensor([0.1, 0.2], device=q.device)
+    options = dict(causal=True, alibi_slopes=slopes)
+    out = wrap(fa.flash_attn_varlen_func)(q, k, v, *rest, 33, **options, block_table=pages)
+    row = q[None, 5:], k, v, rest[1].diff()[2:]
+    assert_accurate(out[None, 5:], *references(sa.decode, *row, **options, page_table=pages[2:]))
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        (dict(softcap=-1.0), {}),
+        (dict(window_size=(-5, 2)), dict(window=(-1, 2))),
+        (dict(window_size=(1, -2)), dict(window=(1, -1))),
+        (dict(window_size=(4, 4)), {}),
+        (dict(window_size=(3, 3)), dict(window=(3, 3))),
+    ],
+    ids=str,
+)
+def test_options_that_flash_attn_turns_off(device, given, meant):
+    q, k, v = random_qkv((1, 12, 1, 64), (1, 4, 1, 64), device=device)
+    cu_q, cu_k = torch.tensor([[0, 12], [0, 4]], device=device)
+    for out in (
+        fa.flash_attn_func(q, k, v, **given),
+        fa.flash_attn_varlen_func(q[0], k[0], v[0], cu_q, cu_k, 12, 4, **given)[None],
+        fa.flash_attn_with_kvcache(q, k, v, **given),
+    ):
+        assert_accurate(out, *references(sa.attention, q, k, v, **meant))
+
+
+def test_shards_merge_when_one_is_empty(device, kernel_and_reference):
+    q, k, v = random_qkv((1, 3, 2, 64), (1, 9, 2, 64), device=device)
+    q.requires_grad_()
+    shards = [fa.flash_attn_func(q, k[:, :n], v[:, :n], return_attn_probs=True) for n in (0, 9)]
+    out, lse = sa.merge_states([x[0] for x in shards], [x[1].mT for x in shards])
+    assert torch.equal(out, shards[1][0]) and torch.equal(lse, shards[1][1].mT)
+    merged, alone = (torch.autograd.grad(x, q, v[:, :3], True)[0] for x in (out, shards[1][0]))
+    assert torch.equal(merged, alone)
+
+
+def test_the_longest_sequence_may_be_read_inside_a_graph(device):
+    def attend(qkv, cu):
+        return fa.flash_attn_varlen_qkvpacked_func(qkv, cu, cu.diff().max().item(), causal=True)
+
+    args = random_qkv((30, 3, 2, 64), device=device)[0], torch.tensor([0, 9, 30], device=device)
+    assert torch.equal(traced(attend)(*args), attend(*args))

@@ -90,7 +90,10 @@ def test_reads_without_appending(device, tokens, length):
         (dict(rotary_cos=ANGLES[:5], rotary_sin=ANGLES[:5]), "position count must be at least 9"),
         (dict(cache_batch_idx=ANGLES, block_table=ANGLES), "cache_batch_idx must be None"),
         (dict(cache_leftpad=torch.tensor([-1])), r"starts\[0\] must be from 0"),
-        (dict(cache_batch_idx=torch.tensor([5])), "must be from 0 to 0 to be written, got 5"),
+        (
+            dict(cache_batch_idx=torch.tensor([5])),
+            r"cache_batch_idx\[0\] must be from 0 to 0, got 5",
+        ),
         (dict(window_size=3), "window must be"),
     ],
 )
@@ -104,11 +107,12 @@ def test_a_refused_call_writes_nothing(device, monkeypatch, change, message):
     assert not cache.any()
 
 
-def test_a_token_with_no_page_is_not_written(device, kernel_and_reference):
-    ones, pool = (torch.ones(shape, device=device) for shape in [(1, 8, 1, 16), (4, 2, 1, 16)])
-    table = torch.tensor([[-1, 2, 1]], device=device)
-    flash_attn_with_kvcache(
-        ones, pool[1:3], pool[1:3], 0 * ones, 0 * ones, cache_seqlens=0 * table[0, :1],
-        block_table=table,
-    )  # fmt: skip
-    assert pool.mean((1, 2, 3)).tolist() == [1, 1, 0, 1]
+def test_a_cache_may_have_more_rows_than_q(device):
+    q, k, v = random_qkv((2, 1, 2, 64), device=device)
+    _, *caches = random_qkv((), (5, 9, 2, 64), device=device, seed=1)
+    expected = [x.clone() for x in caches]
+    out = flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=4)
+    for x, new in zip(expected, (k, v)):
+        x[:2, 4:5] = new
+    assert all(map(torch.equal, caches, expected))
+    assert_accurate(out, *references(sa.attention, q, *(x[:2, :5] for x in expected)))

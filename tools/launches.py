@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from sparse_attn.core import checks
+from sparse_attn.core.bad_rows import plan_bad_rows
 from sparse_attn.core.device import Device
 from sparse_attn.core.launch import Launch
 from sparse_attn.decoding import arguments as decode_arguments
@@ -31,17 +32,14 @@ PARTIAL = 9, 13, 20  # a canvas that the default tile does not divide
 def dense_launches(
     device: Device, backend: str, dtype: torch.dtype, size: int, tokens: int = 256, **options: Any
 ) -> list[Launch]:
-    """The forward launch, and those of the backward pass."""
+    """The launches of the forward and the backward pass."""
     batch = () if options.get("layout") == "thd" else (2,)
     q, k = (torch.empty(*batch, tokens, heads, size, dtype=dtype) for heads in (4, 2))
     call = dense_api.seeded(checked_call([q, k, k], **options))
     results, grads = operators.allocate(call), operators.allocate_gradients(call, with_bias=True)
     grad_bias = None if call.bias is None else grads.pop()
-    forward = dense.plan_forward(call, *results, device, backend)
-    return [
-        forward,
-        *dense.plan_backward(call, results, results, grads, grad_bias, device, backend),
-    ]
+    forward = dense.plan_attention(call, *results, device, backend)
+    return forward + dense.plan_gradients(call, results, results, grads, grad_bias, device, backend)
 
 
 def tile_launches(
@@ -55,7 +53,8 @@ def tile_launches(
     call = tile_arguments.checked_call(q, q[:, :, ::group], v[:, :, ::group], **options)
     out, lse = results = [x.transpose(1, 2) for x in tile_operators.allocate(q, v)]
     backward = tiles.plan_backward(call, results, results, call[:3], device, backend)
-    return [tiles.plan(call, out, lse, device, backend), *backward]
+    spoil = plan_bad_rows(results, tiles.device_ranges(call))
+    return [tiles.plan(call, out, lse, device, backend), *spoil, *backward]
 
 
 def decode_launches(
@@ -85,9 +84,9 @@ def append_launches(device: Device, dtype: torch.dtype, size: int, tokens: int) 
     """Rotating the queries, and appending to pages with rotary embeddings and summaries."""
     rows, pages, angles = torch.zeros(2).int(), torch.zeros(2, 256).long(), torch.empty(4096, 8)
     new, pool = (torch.empty(2, n, 2, size, dtype=dtype) for n in (tokens, 16))
-    added = Append(pool, pool, rows, rows.bool(), new, new, rows, pages, angles, angles, True)
+    added = Append(pool, pool, rows, rows, rows.bool(), new, new, rows, rows, pages, angles, angles)
     added = added._replace(extremes=new.new_empty(2, 2, 64, 2, size), block_size=64)
-    return [plan_rotation(new, new, rows, angles, angles, False, 1), plan_append(added, device)]
+    return [plan_rotation(new, new, rows, angles, angles, False, 1), *plan_append(added, device)]
 
 
 def score_launches(
@@ -103,8 +102,9 @@ def score_launches(
         cache = pool, rows, rows, pages.long(), 1.0, torch.empty(2)
         summaries = summaries._replace(block_size=48)
     results = allocate_scores(q, summaries.data)
-    scoring = plan_scores(q.to(queries or dtype), summaries, rows, cache[2], 0.1, *results, device)
-    return [plan_summaries(summaries, *cache, 3, device), *scoring]  # type: ignore[call-arg]
+    covered, q = rows.new_zeros(2, 2, 2), q.to(queries or dtype)
+    scoring = plan_scores(q, summaries, covered, rows, cache[2], 0.1, *results, device)
+    return [plan_summaries(summaries, covered, *cache, 3, device), *scoring]  # type: ignore[call-arg]
 
 
 def choice_launches(device: Device, blocks: int) -> list[Launch]:

@@ -10,6 +10,10 @@ are those of :func:`sparse_attn.attention`, whose names the error messages use. 
   rounded up to a multiple of 128, and holds ``exp(logit - the row's maximum)``, negative where
   dropped. It is for tests: PyTorch computes it, in memory that is quadratic in the length.
 
+As in flash-attn, a ``softcap`` up to 0 is off, and a side of ``window_size`` that is negative or
+as long as the keys is open. One result differs: with ALiBi and ``causal=True``, flash-attn leaves
+out of its lse a term that is the same for all of a query's keys, and ours is the true lse.
+
 ``S_dmask``, and a ``window_size`` that is a tensor, read values on the host. Leave them out of CUDA
 graphs and ``torch.compile``.
 """
@@ -25,7 +29,7 @@ from sparse_attn.dense.api import attend, seeded
 from sparse_attn.dense.arguments import checked_call
 from sparse_attn.dense.pages import packed_copies
 from sparse_attn.dense.weights import signed_weights
-from sparse_attn.kvcache import flash_attn_with_kvcache, flash_lse
+from sparse_attn.kvcache import flash_attn_with_kvcache, flash_lse, flash_softcap, flash_window
 
 __all__ = [
     "flash_attn_func",
@@ -88,15 +92,19 @@ def flash_attn_varlen_func(
 ) -> Any:  # fmt: skip
     """q is ``[total, Hq, D]``; k and v are ``[total, Hk, D]``.
 
-    With a ``block_table``, k and v are ``[pages, page size, Hk, D]``. Their pages are first copied
-    into packed tensors of ``B * max_seqlen_k`` tokens.
+    With a ``block_table``, k and v are ``[pages, page size, Hk, D]``. A negative page is a hole.
+    The pages are first copied into packed tensors. An eager call waits for the device to learn
+    their size, and raises ``RuntimeError`` for a sequence that outgrows the table or the pool. In
+    a CUDA graph or under ``torch.compile``, the copies hold ``B * max_seqlen_k`` tokens, and a
+    sequence that outgrows those, the table or the pool gives NaN.
     """
+    key_bias = None
     if block_table is not None:
-        k, v = packed_copies(k, v, block_table, cu_seqlens_k, max_seqlen_k)
+        k, v, key_bias = packed_copies(k, v, block_table, cu_seqlens_k, max_seqlen_k)
     packing = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     return _attend(
         [q, k, v], packing, dropout_p, softmax_scale, causal, window_size, softcap,
-        alibi_slopes, deterministic, return_attn_probs,
+        alibi_slopes, deterministic, return_attn_probs, key_bias,
     )  # fmt: skip
 
 
@@ -132,7 +140,7 @@ def flash_attn_varlen_qkvpacked_func(
 def _attend(
     inputs: list[Tensor], packing: tuple[Any, ...] | None, dropout_p: float, scale: float | None,
     causal: bool, window: Window, softcap: float, slopes: Tensor | None, deterministic: bool,
-    return_attn_probs: bool,
+    return_attn_probs: bool, key_bias: Tensor | None = None,
 ) -> Any:  # fmt: skip
     if len(inputs) < 3:
         name, count = ("qkv", 3) if len(inputs) == 1 else ("kv", 2)
@@ -143,12 +151,14 @@ def _attend(
         longest_q = len(inputs[0]) if isinstance(longest_q, Tensor) else longest_q
         longest_k = len(inputs[-1]) if isinstance(longest_k, Tensor) else longest_k
     call = checked_call(
-        inputs, layout="thd" if packing else "bshd", causal=causal, window=checks.plain(window),
-        scale=scale, alibi_slopes=slopes, softcap=softcap or None, dropout_p=dropout_p,
+        inputs, layout="thd" if packing else "bshd", causal=causal, window=flash_window(window),
+        scale=scale, alibi_slopes=slopes, softcap=flash_softcap(softcap), dropout_p=dropout_p,
         cu_seqlens_q=cu_q, cu_seqlens_k=cu_k, max_seqlen_q=checks.plain(longest_q),
         max_seqlen_k=checks.plain(longest_k), deterministic=deterministic,
     )  # fmt: skip
-    call = seeded(call)
+    if call.right > 0 and call.longest_q > call.longest_k and call.right >= call.longest_k:
+        call = call._replace(right=-1)  # with fewer queries, or on the left, it hides nothing
+    call = seeded(call._replace(bias=key_bias))
     out, lse = attend(call)
     if not return_attn_probs:
         return out

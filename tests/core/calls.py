@@ -43,7 +43,7 @@ def drafted(q, k, v, lengths, blocks):
 
 def selected(q, k, v, lengths, blocks):
     summaries = sa.summarize_blocks(k, lengths, block_size=16, method="pooled")
-    blocks, counts, bias = sa.select_blocks(q, summaries, lengths, 0.5, bias_strength=1.0)
+    blocks, counts, bias = sa.select_blocks(q, summaries, lengths, 6, bias_strength=1.0)
     return sa.decode(q, k, v, lengths, blocks, block_size=16, block_counts=counts, block_bias=bias)
 
 
@@ -59,6 +59,13 @@ def kvcache(q, k, v, lengths, blocks):
     caches, angles = (k.detach().clone(), v.detach().clone()), k[0, :, 0, :8]
     return sa.flash_attn.flash_attn_with_kvcache(
         q[:, None], *caches, k[:, :1], v[:, :1], angles.cos(), angles.sin(), lengths - 1
+    )
+
+
+def paged(q, k, v, lengths, blocks):
+    caches, rows = (k.detach().clone(), v.detach().clone()), torch.arange(2, device=q.device)
+    return sa.flash_attn.flash_attn_with_kvcache(
+        q[:, None], *caches, k[:, :1], v[:, :1], cache_seqlens=lengths - 1, cache_batch_idx=1 - rows
     )
 
 
@@ -100,7 +107,9 @@ def biased(q, k, v, *_):
     return sa.attention(q, k, v, bias=k[0, :, 0, 0], deterministic=True)
 
 
-CALLS = dict.fromkeys([decode, dealt, topk, merge, drafted, selected, bounded, kvcache], decoding)
+CALLS = dict.fromkeys(
+    [decode, dealt, topk, merge, drafted, selected, bounded, kvcache, paged], decoding
+)
 TRAINED = [tiles, listed_tiles, dense, varlen, biased]
 CALLS |= dict.fromkeys(TRAINED, video)
 every_call = pytest.mark.parametrize("call", CALLS)

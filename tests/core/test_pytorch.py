@@ -1,5 +1,7 @@
 """Every call works with autograd, torch.compile, streams and CUDA graphs."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -13,6 +15,7 @@ from tests.core.calls import (
     every_call,
     kvcache,
     listed_tiles,
+    paged,
     selected,
     tiles,
     video,
@@ -109,6 +112,25 @@ def test_autocast_changes_nothing(device, call, kernel_and_reference):
     assert torch.equal(inside, call(*args))
 
 
+@pytest.mark.parametrize("call", [dense, tiles])
+@pytest.mark.parametrize("wide", ["q", "qk", "qkv"])
+def test_autocast_takes_mixed_inputs_as_sdpa_does(device, call, wide):
+    *qkv, windows, lengths = video(device)
+    halves = [x.bfloat16() for x in qkv]
+    mixed = [x.float().requires_grad_() if name in wide else x for name, x in zip("qkv", halves)]
+    with torch.autocast(device, torch.bfloat16):
+        out = call(*mixed, windows, lengths)
+    assert torch.equal(out, call(*halves, windows, lengths))
+    assert torch.autograd.grad(out.sum(), mixed[0])[0].dtype == torch.float32
+
+
+@pytest.mark.parametrize("call", [decode, kvcache])
+def test_autocast_casts_a_query_to_its_cache(device, call):
+    q, *rest = CALLS[call](device)
+    with torch.autocast(device, torch.bfloat16):
+        assert torch.equal(call(q.float(), *rest), call(q, *rest))
+
+
 @every_call
 def test_inference_mode_changes_nothing(device, call):
     with torch.inference_mode():
@@ -154,7 +176,7 @@ def test_checkpointing_gives_the_same_gradients(device, call, use_reentrant):
 @every_call
 @pytest.mark.parametrize("backend", ["default", "triton", "torch"])
 def test_a_graph_replays_on_changed_inputs(device, call, backend):
-    if backend == "torch" and call in (selected, bounded, kvcache):
+    if backend == "torch" and call in (selected, bounded, kvcache, paged):
         pytest.skip("the references of summaries and appends read the lengths on the host")
     if backend != "default":
         call = sa.backend(backend)(original := call)
@@ -168,6 +190,15 @@ def test_a_graph_replays_on_changed_inputs(device, call, backend):
         old.copy_(new)
     graph.replay()
     assert torch.equal(out, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", [tiles, dense, decode])
+def test_a_warm_call_may_be_a_threads_first_work(device, call, each_kernel):
+    args = CALLS[call](device)
+    expected = [call(*args) for _ in range(2)][0]  # the other leaves memory to allocate from
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(sa.backend(each_kernel)(call), *args).result(), expected)
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import sparse_attn as sa
+from sparse_attn.core.block_lists import NO_CHOICE
 
 
 @pytest.fixture
@@ -59,7 +60,7 @@ def test_bad_arguments(good, name, change, error, message):
     [
         ("lengths", 1, 41, r"lengths\[1\] must be from 0 to 40, got 41"),
         ("starts", 0, -1, r"starts\[0\] must be from 0 to 40, got -1"),
-        ("blocks", (1, 0, 2), 0, r"blocks\[1, 0, 2\] must be a block .* not repeat, got 0"),
+        ("blocks", (1, 0, 2), NO_CHOICE.value, r"blocks\[1, 0, 2\] must be from a selection"),
         ("block_bias", (0, 3, 0), math.inf, r"block_bias\[0, 3, 0\] must be finite or -inf"),
     ],
 )

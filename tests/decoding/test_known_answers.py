@@ -7,6 +7,7 @@ import torch
 
 import sparse_attn as sa
 
+NAN = math.nan
 pytestmark = pytest.mark.usefixtures("kernel_and_reference")
 
 
@@ -31,7 +32,8 @@ def attend(device):
         out, lse = sa.decode(
             q, k, v, lengths, blocks, block_size=block_size, return_lse=True, **options
         )
-        assert (out == out[:, :1, :1]).all()
+        assert torch.equal(out.isnan(), lse.isnan()[..., None].expand_as(out))
+        assert (out.nan_to_num(-1) == out[:, :1, :1].nan_to_num(-1)).all()
         return out[:, 0, 0].tolist(), lse[:, 0].tolist()
 
     return run
@@ -53,18 +55,28 @@ CASES = {
     "block size 1": (dict(lengths=[100], blocks=[7, 99, 100, 2], block_size=1), [36]),
     "block size 128": (dict(lengths=[64], blocks=[0], block_size=128), [31.5]),
     "block larger than the cache": (dict(lengths=[64], blocks=[1, 0], block_size=10**8), [31.5]),
-    "length past the cache": (dict(lengths=[48, 2**40], capacity=40), [19.5, 19.5]),
+    "length past the cache": (dict(lengths=[41, 40, 2**40], capacity=40), [NAN, 19.5, NAN]),
+    "negative length": (dict(lengths=[-1, 2 - 2**32, 2], blocks=[0]), [NAN, NAN, 0.5]),
+    "padded with 0": (dict(lengths=[48], blocks=[0, 2, 0, 0]), [23.5]),
+    "a repeat in rising order": (dict(lengths=[48], blocks=[0, 0, 2]), [23.5]),
+    "a repeat after padding": (dict(lengths=[48], blocks=[0, 2, -1, 2]), [23.5]),
+    "repeats far apart": (dict(lengths=[99], blocks=[7, *[2] * 600, 7, 9], block_size=1), [6]),
+    "repeated blocks of 48": (dict(lengths=[99], blocks=[1, 0, 1, 1], block_size=48), [47.5]),
+    "a repeat that is not counted": (
+        dict(lengths=[48], blocks=[2, 2, 0], block_counts=[2]),
+        [39.5],
+    ),
     "blocks count from the start": (
         dict(lengths=[48, 48], starts=[3, 0], blocks=[1]),
         [26.5, 23.5],
     ),
-    "junk starts": (dict(lengths=[16, 16, -5], starts=[-7, 2**40, 0]), [7.5, 0, 0]),
+    "junk starts": (dict(lengths=[16] * 4, starts=[-7, 2**40, 20, 1]), [NAN, NAN, 0, 8]),
     "dropped block": (dict(lengths=[32], blocks=[0, 1], block_bias=[-math.inf, 0]), [23.5]),
     "bias by block number": (dict(lengths=[32], blocks=[1, 0], block_bias=[-math.inf, 0]), [23.5]),
     "bias shorter than the row": (dict(lengths=[48], block_bias=[-math.inf]), [31.5]),
     "counted entries": (
-        dict(lengths=[48] * 3, blocks=[2, 0], block_counts=[1, 9, -1]),
-        [39.5, 23.5, 0],
+        dict(lengths=[48] * 5, blocks=[2, 0], block_counts=[1, 2, 0, 3, -1]),
+        [39.5, 23.5, 0, NAN, NAN],
     ),
     "window": (dict(lengths=[100], window=(9, 0), poison=slice(90)), [94.5]),
     "window of a list": (dict(lengths=[100], blocks=[0, 5], window=(9, 5)), [92.5]),
@@ -73,8 +85,20 @@ CASES = {
         dict(lengths=[28], page_table=[[0, 5, 1]], blocks=[1], starts=[2]),
         [22.5],
     ),
-    "pages outside the pool": (dict(lengths=[40], page_table=[[-1, 12, 3, 2**32]]), [34.5]),
-    "one page a row": (dict(lengths=[99, 4], page_table=[[5], [1]]), [54.5, 11.5]),
+    "negative pages": (dict(lengths=[30], page_table=[[-1, 2 - 2**32, 3, 12]]), [34.5]),
+    "a live page past the pool": (
+        dict(lengths=[11, 11, 10], page_table=[[3, 12], [3, 2**32], [3, 12]]),
+        [NAN, NAN, 34.5],
+    ),
+    "such a page before the window": (
+        dict(lengths=[20], page_table=[[12, 3]], window=(9, 0)),
+        [34.5],
+    ),
+    "such a page in no listed block": (
+        dict(lengths=[26], page_table=[[12, 1, 2]], blocks=[1]),
+        [20.5],
+    ),
+    "one page a row": (dict(lengths=[10, 4], page_table=[[5], [1]]), [54.5, 11.5]),
     "a sink counts once": (dict(lengths=[7], sinks=[0.0] * 4), [21 / 8]),
     "a sink of -inf": (dict(lengths=[7], sinks=[-math.inf] * 4), [3]),
 }
@@ -83,13 +107,13 @@ CASES = {
 @pytest.mark.parametrize("splits", [1, 3, 20])
 @pytest.mark.parametrize(("case", "mean"), CASES.values(), ids=CASES)
 def test_mean_position(attend, case, mean, splits):
-    assert attend(**case, num_splits=splits)[0] == mean
+    assert attend(**case, num_splits=splits)[0] == pytest.approx(mean, abs=0, rel=0, nan_ok=True)
 
 
 NOTHING = {
     "only padding": dict(lengths=[48], blocks=[-1, -1, -1]),
     "empty list": dict(lengths=[48], blocks=[]),
-    "empty cache": dict(lengths=[5], capacity=0),
+    "empty cache": dict(lengths=[0], capacity=0),
     "all dropped": dict(lengths=[32], block_bias=[-math.inf, -math.inf]),
 }
 
@@ -116,6 +140,12 @@ def test_softcap_levels_huge_logits(device, dtype):
     q, k = (torch.tensor(x, dtype=dtype, device=device) for x in ([[[100]]], [50, 100]))
     k, lengths = k.view(1, 2, 1, 1), torch.tensor([2], device=device)
     assert sa.decode(q, k, (k > 50).to(dtype), lengths, softcap=50.0).item() == 0.5
+
+
+def test_a_softcap_does_not_hide_a_nan_key(device):
+    q, k, v = sa.testing.random_qkv((1, 1, 64), (1, 9, 1, 64), device=device)
+    k[0, 3] = NAN
+    assert sa.decode(q, k, v, torch.tensor([9], device=device), softcap=5.0).isnan().all()
 
 
 def test_a_sink_alone_is_the_lse(attend):

@@ -39,7 +39,7 @@ def test_each_page_of_a_block_is_looked_up_and_judged_alone(device):
     q, k, v, lengths = inputs(device, tokens=1)
     *pools, table = paged(k, v, 16)
     table = table.int().T.contiguous().T  # a row's entries are not side by side in memory
-    table[:, 1], table[:, 6] = -(2**31), len(pools[0])
+    table[:, 1], table[:, 6] = -(2**31), -1
     check(sa.decode, q, *pools, lengths, page_table=table)
 
 

@@ -25,9 +25,7 @@ def positions(device, queries, keys, batch=1):
         (dict(lengths=[4], causal=True), [0.5, 1, 1.5]),
         (dict(starts=[4], causal=True), [0, 4, 4.5]),
         (dict(starts=[1], lengths=[5], window=(0, 0)), [2, 3, 4]),
-        (dict(starts=[-3], lengths=[2**40], causal=True), [1.5, 2, 2.5]),
-        (dict(starts=[2**40]), [0, 0, 0]),
-        (dict(lengths=[-1]), [0, 0, 0]),
+        (dict(starts=[6], lengths=[2]), [0, 0, 0]),
     ],
     ids=str,
 )
@@ -74,8 +72,8 @@ def test_alibi_counts_from_the_last_key(device, kernel_and_reference):
     assert lse.exp().flatten().tolist() == pytest.approx([1 / 2 + 1 + 1 / 2, 1 / 4 + 1 / 2 + 1])
 
 
-@pytest.mark.parametrize("offsets", [[0, 4, 10], [2, 4, 10], [0]], ids=str)
-def test_rows_outside_every_sequence(device, each_backend, offsets):
+@pytest.mark.parametrize("offsets", [[0, 4, 10], [0, 0, 4, 4], [0]], ids=str)
+def test_rows_after_the_last_sequence(device, each_backend, offsets):
     outside = [row for row in range(12) if not offsets[0] <= row < offsets[-1]]
     qkv = random_qkv((12, 2, 64), device=device)
     for x in qkv:

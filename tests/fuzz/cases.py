@@ -1,4 +1,4 @@
-"""What the random tests draw: sizes, dtypes, memory layouts and index tensors full of junk."""
+"""What the random tests draw: sizes, dtypes, memory layouts, and in a third of them bad values."""
 
 import math
 import random
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import sparse_attn as sa
 from sparse_attn.core.device import describe
-from sparse_attn.testing import assert_accurate, random_qkv, references
+from sparse_attn.testing import assert_accurate, check, random_qkv, references
 from tests.fuzz.guards import POISON
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -33,6 +33,7 @@ class Case:
         self.data, self.kept = data, kept
         self.random = random.Random(self.number("seed", 0, 2**32))
         self.is_hopper = False
+        self.has_bad_values = self.choice("bad values", [False, False, True])
 
     def compiled(self, name, choices):
         if name not in self.kept:
@@ -87,10 +88,14 @@ class Case:
     def indices(self, name, values, shape):
         return self.laid_out(name, torch.tensor(values, dtype=self.index_dtype()).view(shape))
 
-    def in_range_or_junk(self, name, shape, most, least=0):
+    def in_range_or_junk(self, name, shape, most, least=0, holes=0.0):
+        """Junk is a bad value, except in that share of `holes`, which are negative."""
+
         def one():
-            if self.random.random() < 0.2:
+            if self.has_bad_values and self.random.random() < 0.2:
                 return self.random.choice([self.junk(), most + 1])
+            if self.random.random() < holes:
+                return min(self.junk(), -1)
             return self.random.choice([most, *(self.random.randint(least, most) for _ in range(3))])
 
         return self.indices(name, [one() for _ in range(math.prod(shape))], shape)
@@ -127,19 +132,51 @@ def poison_unseen(attend, q, k, v, *args, **options):
         x.copy_(x.float().masked_fill(weights == 0, math.nan))
 
 
+def outside(most, *tables, least=0):
+    """[B]: the rows in which some table has a number out of this range."""
+    wrong = [(x < least) | (x > most) for x in tables if x is not None]
+    return torch.stack([x.flatten(1).any(1) if x.ndim > 1 else x for x in wrong]).any(0)
+
+
+def spread_to(mask, x):
+    return mask.view(*mask.shape, *[1] * (x.ndim - mask.ndim)).expand_as(x)
+
+
+def check_right_or_nan(is_bad, call, *args, **options):
+    """The accuracy rule, which excuses NaN where `is_bad`, on the results' first axes, is set."""
+
+    def results(*args, **options):
+        found = call(*args, **options)
+        return [found] if isinstance(found, torch.Tensor) else found
+
+    excused = [x.isnan() & spread_to(is_bad, x) for x in results(*args, **options)]
+
+    def without_nan(*args, **options):
+        found = [x.masked_fill(nan, 0) for x, nan in zip(results(*args, **options), excused)]
+        return found if len(found) > 1 else found[0]
+
+    check(without_nan, *args, **options)
+
+
 def judge_with_others(found, call, q, *args, **options):
     """The accuracy rule for a result that may have very few entries.
 
     The rule compares two largest errors, and among a few, PyTorch's can be tiny by luck. So a
     result that misses is judged again as one of 32, whose other queries are drawn afresh.
+    The reference must have NaN in the same places.
     """
+
+    def judge(*results):
+        assert all(torch.equal(x.isnan(), results[0].isnan()) for x in results)
+        assert_accurate(*(x.masked_fill(x.isnan(), 0) for x in results))
+
     try:
-        assert_accurate(found, *references(call, q, *args, **options))
+        judge(found, *references(call, q, *args, **options))
     except AssertionError:
         others = [random_qkv(q.shape, dtype=q.dtype, device=DEVICE, seed=n)[0] for n in range(31)]
         results = [found, *(call(x, *args, **options) for x in others)]
         expected = zip(*(references(call, x, *args, **options) for x in (q, *others)))
-        assert_accurate(*map(torch.stack, (results, *expected)))
+        judge(*map(torch.stack, (results, *expected)))
 
 
 def random_cases(test):

@@ -4,7 +4,15 @@ import torch
 
 import sparse_attn as sa
 from sparse_attn.testing import check, check_gradients
-from tests.fuzz.cases import FLOATS, poison_unseen, random_cases
+from tests.fuzz.cases import (
+    DEVICE,
+    FLOATS,
+    check_right_or_nan,
+    outside,
+    poison_unseen,
+    random_cases,
+    spread_to,
+)
 from tests.fuzz.guards import guarded
 from tests.fuzz.test_random_decoding import draw_modifiers
 
@@ -21,11 +29,17 @@ def draw_qkv(case, layout, batch, queries, keys):
     return heads, (q, one("k", keys, key_heads, size), one("v", keys, key_heads, value_size))
 
 
-def both_ways(attend, qkv, options):
+def both_ways(attend, qkv, options, is_bad):
+    """`is_bad` marks the output's rows that have a bad value. No other row's dQ may be NaN."""
     qkv = [x.requires_grad_() for x in qkv]
     with guarded(*qkv, *options.values()):
-        check(attend, *qkv, **options, return_lse=True)
-        check_gradients(attend, *qkv, **options, return_lse=True)
+        if is_bad.any():
+            check_right_or_nan(is_bad, attend, *qkv, **options, return_lse=True)
+            grad_q = torch.autograd.grad(attend(*qkv, **options).sum(), qkv)[0]
+            assert (grad_q.isfinite() | spread_to(is_bad, grad_q)).all()
+        else:
+            check(attend, *qkv, **options, return_lse=True)
+            check_gradients(attend, *qkv, **options, return_lse=True)
 
 
 def draw_packing(case, batch, totals, offsets):
@@ -46,15 +60,17 @@ def test_attention(case):
         seen = {"layout": layout, "causal": case.choice("causal", [False, True])}
         seen["window"] = case.window() if case.choice("has window", [False, True]) else None
 
-        def rising(name, total):  # tokens before the first and after the last belong to nobody
-            ends = [case.random.choice([0, total, case.random.randint(0, total)]) for _ in range(4)]
-            return case.indices(name, sorted(ends[: batch + 1]), (batch + 1,))
+        def rising(name, total):  # tokens after the last sequence are padding
+            ends = [case.random.choice([0, total, case.random.randint(0, total)]) for _ in range(3)]
+            return case.indices(name, [0, *sorted(ends[:batch])], (batch + 1,))
 
         if layout == "thd":
             seen |= draw_packing(case, batch, totals, rising)
+        is_bad = torch.zeros(len(qkv[0]), dtype=torch.bool, device=DEVICE)
         for name, most in (("lengths", totals[1]), ("starts", totals[1] // 2)):
             if layout != "thd" and case.has(name):
                 seen[name] = case.in_range_or_junk(name, (batch,), most)
+                is_bad |= outside(totals[1], seen[name])
         poison_unseen(sa.attention, *qkv, **seen)
 
         options = seen | draw_modifiers(case, batch, heads)
@@ -66,22 +82,31 @@ def test_attention(case):
                      for axis, size in enumerate((batch, heads, *totals))]  # fmt: skip
             bias = case.floats("bias", shape, case.compiled("bias dtype", FLOATS))
             options["bias"] = bias.masked_fill_(bias < -1.5, -math.inf).requires_grad_()
-        both_ways(sa.attention, qkv, options)
+        both_ways(sa.attention, qkv, options, is_bad)
 
 
 @random_cases
-def test_junk_offsets_write_nothing_outside(case):
-    """Offsets in no order have no right result. Memory outside must still be safe, and unread."""
+def test_junk_offsets(case):
+    """The sequences before the first wrong one are right, and the rows after them are NaN."""
     with case.backend():
         batch, totals = case.number("B", 1, 4), [case.length(n, 200) for n in ("Sq", "Sk")]
         qkv = [x.requires_grad_() for x in draw_qkv(case, "thd", batch, *totals)[1]]
-        options = draw_packing(
-            case, batch, totals, lambda name, n: case.in_range_or_junk(name, (batch + 1,), n)
-        )
-        with guarded(*qkv, *options.values()):
-            out = sa.attention(*qkv, layout="thd", causal=True, **options)
-            torch.autograd.grad(out, qkv, out)
-        assert out.isfinite().all()
+
+        def spoiled(name, total):
+            ends = [0, *sorted(case.random.randint(0, total) for _ in range(batch))]
+            ends[case.random.randint(0, batch)] = case.random.choice([case.junk(), total + 1, 1])
+            return case.indices(name, ends, (batch + 1,))
+
+        options = draw_packing(case, batch, totals, spoiled) | dict(layout="thd", causal=True)
+        first, before = 0, (0, 0)
+        for ends in zip(options["cu_seqlens_q"].tolist(), options["cu_seqlens_k"].tolist()):
+            limits = totals if first else (0, 0)
+            if not all(a <= b <= c for a, b, c in zip(before, ends, limits)):
+                break
+            first, before = first + 1, ends
+        is_bad = (torch.arange(totals[0], device=DEVICE) >= before[0]) & (first <= batch)
+        assert sa.attention(*qkv, **options)[is_bad].isnan().all()
+        both_ways(sa.attention, qkv, options, is_bad)
 
 
 @random_cases
@@ -106,9 +131,15 @@ def test_sliding_tiles(case):
         options = dict(canvas=canvas, tile=tile, order=order, layout=layout)
         options["window_tiles"] = given[case.compiled("windows", given)]
         options["text_lengths"] = case.number("valid text", 0, text)
+        is_bad = torch.zeros(batch, 1, heads, dtype=torch.bool, device=DEVICE)
         if case.has("text_lengths on the device"):
             options["text_lengths"] = case.in_range_or_junk("text_lengths", (batch,), text)
+            is_bad |= outside(text, options["text_lengths"])[:, None, None]
+        if options["window_tiles"] is windows:
+            is_bad |= (windows < 1).any(1)
         poison_unseen(sa.sliding_tile_attention, *qkv, **options)
         options["scale"] = case.compiled("scale", [None, None, 0.05, -0.1, 0.0])
         options["deterministic"] = case.has("deterministic")
-        both_ways(sa.sliding_tile_attention, qkv, options)
+        both_ways(
+            sa.sliding_tile_attention, qkv, options, is_bad.mT if layout == "bhsd" else is_bad
+        )

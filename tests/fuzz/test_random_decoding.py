@@ -5,7 +5,7 @@ import torch
 import sparse_attn as sa
 from sparse_attn.core.checks import FP8
 from sparse_attn.testing import check
-from tests.fuzz.cases import FLOATS, poison_unseen, random_cases
+from tests.fuzz.cases import FLOATS, check_right_or_nan, outside, poison_unseen, random_cases
 from tests.fuzz.guards import guarded
 
 
@@ -16,7 +16,9 @@ def draw_cache(case, batch, key_heads, dtype, sizes):
     if page_size := case.compiled("page size", [None, None, 16, 1, 24, 256]):
         width = case.length("pages in a row", 1 + 300 // page_size)
         rows, capacity = (1 + batch * width, page_size), width * page_size
-        where["page_table"] = case.in_range_or_junk("page_table", (batch, width), rows[0] - 1)
+        where["page_table"] = case.in_range_or_junk(
+            "page_table", (batch, width), rows[0] - 1, holes=0.2
+        )
     if case.has("starts"):
         where["starts"] = case.in_range_or_junk("starts", (batch,), capacity // 2)
     k, v = (case.floats(name, (*rows, key_heads, n), dtype) for name, n in zip("kv", sizes))
@@ -27,7 +29,10 @@ def draw_lists(case, batch, key_heads, blocks):
     width = case.number("list width", 0, min(blocks, 40) + 2)
 
     def one():
-        numbers = case.random.sample(range(blocks + 2), width)
+        draw = case.random.choice([case.random.sample, case.random.choices])  # with repeats or not
+        numbers = draw(range(blocks + 2), k=width)
+        if case.random.random() < 0.3:
+            return sorted(numbers)
         return [case.junk() if case.random.random() < 0.2 else n for n in numbers]
 
     lists = [one() for _ in range(batch * key_heads)]
@@ -79,8 +84,13 @@ def test_decode(case):
     if is_fp8:
         options["k_scale"] = case.floats("k_scale", (key_heads,), torch.float32, 0.1).add_(0.7)
         options["v_scale"] = case.choice("v_scale", [None, 0.25, 3.0])
+    is_bad = outside(capacity, seen["lengths"], seen.get("starts"))
+    if "page_table" in seen:
+        is_bad |= outside(len(k) - 1, seen["page_table"].clamp(min=0))
+    if "block_counts" in seen:
+        is_bad |= outside(seen["blocks"].shape[2], seen["block_counts"])
     with guarded(q, k, v, *options.values()):
-        check(sa.decode, q, k, v, **options, return_lse=True)
+        check_right_or_nan(is_bad, sa.decode, q, k, v, **options, return_lse=True)
 
 
 @random_cases
@@ -92,5 +102,5 @@ def test_merge_states(case):
     lses = case.floats("lses", shape, torch.float32, gain := case.choice("gain", [1.0, 30.0, 1e4]))
     is_empty = lses < case.choice("empty below", [-1.0, 1.0, -9.0]) * gain
     outs.masked_fill_(is_empty[..., None], math.nan)
-    with guarded(outs, lses.masked_fill_(is_empty, -math.inf)):
+    with guarded(outs, lses.masked_fill_(is_empty, case.choice("empty", [-math.inf, math.inf]))):
         check(sa.merge_states, outs, lses)

@@ -1,8 +1,10 @@
 import math
+from unittest import mock
 
 import torch
 
 import sparse_attn as sa
+from sparse_attn.core import checks
 from sparse_attn.core.checks import FP8
 from sparse_attn.testing import _nan_filled, assert_accurate, references
 from tests.fuzz.cases import DEVICE, judge_with_others, random_cases
@@ -30,17 +32,22 @@ def test_summaries_and_scores(case):
     options["method"] = case.compiled("method", ["minmax", "pooled"])
 
     with guarded(k, lengths, *where.values()):
-        summaries = sa.summarize_blocks(k, lengths, **options)
+        shorter = lengths.clamp(0, capacity) // case.choice("first summarised", [1, 2])
+        summaries = sa.summarize_blocks(k, shorter, **options)
+        sa.update_summaries(summaries, k, lengths, **where, k_scale=options["k_scale"])
     with sa.backend("torch"):
         plain = sa.summarize_blocks(k, lengths, **options)
         wide = k.double() * (options["k_scale"] or 1)
         exact = sa.summarize_blocks(wide, lengths, **options | {"k_scale": None})
-    assert_accurate(summaries.data, exact.data, plain.data, name="summaries")
+    assert torch.equal(summaries.covered, plain.covered)
+    assert torch.equal(summaries.data.isnan(), plain.data.isnan())
+    assert_accurate(*(x.data.nan_to_num(0) for x in (summaries, exact, plain)), name="summaries")
 
     heads = key_heads * case.compiled("group", [4, 1, 7, 33])
     q = case.floats("q", (batch, *case.compiled("T", [(), (3,)]), heads, sizes[0]), dtype)
     with guarded(q, summaries.data, lengths), _nan_filled():
         scores = sa.score_blocks(q, summaries, lengths, starts=where.get("starts"))
+    assert scores[lengths < 0].isnan().all()
     judge_with_others(scores, sa.score_blocks, q, summaries, lengths, starts=where.get("starts"))
 
 
@@ -66,7 +73,11 @@ def test_top_blocks(case):
     assert torch.equal(found.counts, expected.counts)
 
 
+as_in_a_graph = mock.patch.object(checks, "can_wait", lambda _: False)  # so bad rows are NaN
+
+
 @random_cases
+@as_in_a_graph
 def test_a_cache_through_appends_cuts_and_a_step(case):
     batch, key_heads = case.choice("B", [2, 1]), case.choice("Hk", [1, 3])
     dtype, (size, value_size), capacity = case.dtype(), case.head_sizes(), case.length("S", 150)
@@ -107,11 +118,13 @@ def test_a_cache_through_appends_cuts_and_a_step(case):
     with guarded(q):
         out = cache.step(q, *new(1))
         blocks, counts, bias = cache.select(q)
-    lists = dict(block_size=options["block_size"], block_counts=counts, block_bias=bias)
+    assert out[cache.overflowed].isnan().all()
+    lists = dict(block_counts=counts, block_bias=bias)
     judge_with_others(out, sa.decode, q, cache.k, cache.v, cache.lengths, blocks, **lists)
 
 
 @random_cases
+@as_in_a_graph
 def test_kvcache_with_an_append(case):
     batch, key_heads, tokens = (
         case.choice("B", [2, 1]),
@@ -120,7 +133,7 @@ def test_kvcache_with_an_append(case):
     )
     dtype, size = case.dtype(), case.head_sizes()[0]
     page_size, width = case.compiled("page size", [16, 100, 7]), case.number("pages in a row", 1, 3)
-    pages = [case.junk() if case.random.random() < 0.2 else page
+    pages = [case.random.choice([case.junk(), 0]) if case.random.random() < 0.2 else page
              for page in case.random.sample(range(batch * width), batch * width)]  # fmt: skip
     q = case.floats("q", (batch, tokens, 2 * key_heads, size), dtype)
     new = [
@@ -147,5 +160,7 @@ def test_kvcache_with_an_append(case):
     plain = references(attend, q)[1]
     with guarded(q, *new, *options.values()):
         found = attend(q, pools)
+    assert torch.equal(found[0].isnan(), exact[0].isnan())
+    assert found[0][options["cache_seqlens"] > width * page_size - tokens].isnan().all()
     for name, *results in zip(("output", "k_cache", "v_cache"), found, exact, plain):
-        assert_accurate(*results, name=name)
+        assert_accurate(*(x.nan_to_num(0) for x in results), name=name)

@@ -64,12 +64,12 @@ def test_scores_of_many_blocks_and_heads(device, method):
     check(sa.score_blocks, q, summaries, lengths)
 
 
-@pytest.mark.parametrize("ends", [(-(2**31), 29), (2**31 - 1, 2**30)])
-def test_a_row_far_out_of_range_has_no_live_block(device, kernel_and_reference, ends):
+@pytest.mark.parametrize("ends", [(-(2**31), 29), (2**31 - 1, 2**30), (65, 1), (9, -1)])
+def test_a_row_out_of_range_scores_nan(device, kernel_and_reference, ends):
     q, k, _ = random_qkv((1, 1, 16), (1, 64, 1, 16), device=device)
     lengths, starts = torch.tensor(ends, dtype=torch.int32, device=device)[:, None]
     summaries = sa.summarize_blocks(k, lengths, block_size=16, starts=starts)
-    assert sa.score_blocks(q, summaries, lengths, starts=starts).tolist() == [[[-math.inf] * 4]]
+    assert sa.score_blocks(q, summaries, lengths, starts=starts).isnan().all()
 
 
 @pytest.mark.parametrize("group", [1, 7, 33, 41])
@@ -113,12 +113,25 @@ def test_fp8_blocks_that_never_fill_a_step(device, method, block_size):
 
 
 @METHODS
-def test_an_update_equals_a_fresh_summary(device, kernel_and_reference, method):
+@pytest.mark.parametrize("new_tokens", [None, 0, 26, 56])
+def test_an_update_equals_a_fresh_summary(device, kernel_and_reference, method, new_tokens):
     _, k, lengths, starts = inputs(device)
     options = dict(block_size=24, method=method, starts=starts)
-    summaries = sa.summarize_blocks(k, (lengths - 26).clamp(min=0), **options)
-    sa.update_summaries(summaries, k, lengths, new_tokens=26, starts=starts)
+    summaries = sa.summarize_blocks(k, (lengths - 56).clamp(min=0), **options)
+    sa.update_summaries(summaries, k, lengths, new_tokens=new_tokens, starts=starts)
     assert torch.equal(summaries.data, sa.summarize_blocks(k, lengths, **options).data)
+
+
+@pytest.mark.parametrize("change", ["start", "copy"])
+def test_an_update_starts_over_if_it_must(device, kernel_and_reference, change):
+    _, k, lengths, starts = inputs(device)
+    if change == "start":
+        summaries = sa.summarize_blocks(k, lengths, starts=starts + 1)
+    else:
+        summaries = sa.summarize_blocks(k, 0 * lengths, starts=starts)
+        summaries = summaries._replace(data=summaries.data.clone())
+    sa.update_summaries(summaries, k, lengths, starts=starts)
+    assert torch.equal(summaries.data, sa.summarize_blocks(k, lengths, starts=starts).data)
 
 
 @pytest.mark.parametrize(("heads", "size", "named"), [(0, 64, "count"), (1, 300, "size")])

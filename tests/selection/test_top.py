@@ -4,11 +4,12 @@ import pytest
 import torch
 
 import sparse_attn as sa
+from sparse_attn.core.block_lists import NO_CHOICE
 from sparse_attn.testing import assert_accurate, random_qkv, references
 from tests.fuzz.guards import guarded
 
 INF, NAN = math.inf, math.nan
-FREE = dict(first=0, recent=0)
+FREE = dict(first=0, recent=0, min_blocks=0)
 CASES = {  # scores of blocks of 4, tokens, budget, options, the list
     "best": ([1, 5, -2, 4, 3], 20, 2, FREE, [1, 3]),
     "negative": ([-3, -1, -2, -0.5], 16, 3, FREE, [1, 2, 3]),
@@ -17,7 +18,9 @@ CASES = {  # scores of blocks of 4, tokens, budget, options, the list
     "forced past the budget": ([0] * 6, 24, 1, {}, [0, 4, 5]),
     "ties go to the lower number": ([1, 2, 1, 1, 1], 20, 3, FREE, [0, 1, 2]),
     "zeros tie": ([-0.0, 0.0], 8, 1, FREE, [0]),
-    "NaN is least": ([NAN, -INF, -9, NAN], 16, 3, FREE, [0, 1, 2]),
+    "NaN cannot be ranked": ([INF, 3, NAN, 1], 16, 2, FREE, [0, NO_CHOICE.value]),
+    "NaN is forced or dead": ([NAN, 1, 2, NAN, NAN], 16, 3, dict(recent=1), [0, 2, 3]),
+    "a share keeps 16": (list(range(30)), 120, 0.1, {}, [0, *range(15, 30)]),
     "dead blocks": ([1, 2, 9, 9], 5, 3, {}, [0, 1]),
     "empty row": ([1, 2], 0, 2, {}, []),
     "a tenth of 30": (list(range(40)), 120, 0.1, FREE, [27, 28, 29]),
@@ -75,7 +78,7 @@ def test_the_bias_is_centred_and_leaves_recent_blocks_alone(device, kernel_and_r
 def test_the_bias_of_a_ragged_batch(device):
     q, k, _ = random_qkv((2, 6, 64), (2, 200, 2, 64), dtype=torch.float32, device=device)
     lengths = torch.tensor([200, 63], device=device)
-    args = q, sa.summarize_blocks(k, lengths, block_size=16, method="pooled"), lengths, 0.5
+    args = q, sa.summarize_blocks(k, lengths, block_size=16, method="pooled"), lengths, 7
     expected = references(sa.select_blocks, *args, bias_strength=3.0)
     actual = sa.select_blocks(*args, bias_strength=3.0)
     assert torch.equal(actual.blocks, expected[0].blocks)

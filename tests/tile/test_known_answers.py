@@ -61,13 +61,14 @@ def test_who_sees_the_text(device, valid, seen):
     assert found == ([1] * 11, [4 + seen] * 8 + [8 + seen] * 3)
 
 
-def test_junk_in_device_tensors_stays_in_bounds(device):
-    shape = dict(canvas=(2, 2, 2), tile=(1, 2, 1))
-    shape["window_tiles"] = torch.tensor([[-3, 0, 2**40]], device=device)
-    for length, seen in ((-9, 0), (2**40, 3)):
-        lengths = torch.tensor([length], device=device)
-        _, counts = mean_of_seen([1] * 11, device, text_lengths=lengths, **shape)
-        assert counts == [4 + seen] * 8 + [8 + seen] * 3
+def test_a_bad_window_or_text_length_spoils_its_own_head_or_row(device):
+    qkv = sa.testing.random_qkv((3, 11, 3, 64), device=device)
+    windows = torch.tensor([[1, 0, 1], [1, 1, 2**40], [-3, 1, 1]], device=device)
+    lengths, shape = torch.tensor([-9, 2, 4], device=device), dict(canvas=(2, 2, 2), tile=(1, 2, 1))
+    out = sa.sliding_tile_attention(*qkv, **shape, window_tiles=windows, text_lengths=lengths)
+    expected = sa.sliding_tile_attention(*qkv, **shape, window_tiles=(1, 1, 2), text_lengths=2)
+    assert torch.equal(out[1, :, 1], expected[1, :, 1])
+    assert out[::2].isnan().all() and out[:, :, ::2].isnan().all()
 
 
 def test_empty_batch(device):

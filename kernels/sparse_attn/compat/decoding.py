@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sparse_attn.core import checks
+from sparse_attn.core.autocast import like_cache
 from sparse_attn.core.softmax import scale_or_default
 from sparse_attn.decoding.api import decode
 
@@ -57,6 +58,7 @@ def topk_sparse_attention_decode(
         seqlens: ``[B]``, the tokens in each row.
         sm_scale: The default is ``D ** -0.5``.
     """
+    q = like_cache(q, k)
     checks.tensor("q", q, checks.floats())
     checks.tensor("k", k, [q.dtype], {"B": None, "S": None, "Hk": None, "D": None})
     batch, _, key_heads, size = k.shape

@@ -8,7 +8,15 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_attn.core import checks
-from sparse_attn.core.views import disguise, entry, is_index, load_clamped, reveal, table
+from sparse_attn.core.views import (
+    disguise,
+    entry,
+    is_index,
+    is_outside,
+    load_clamped,
+    reveal,
+    table,
+)
 
 
 class Pages(NamedTuple):
@@ -38,6 +46,15 @@ def live_tokens(lengths, starts, batch, capacity):
     if starts is not None:
         start = load_clamped(starts, batch, 0, end)
     return start, end - start
+
+
+@triton.jit
+def is_bad_row(lengths, starts, batch, capacity):
+    """Whether the row's length or start lies outside the cache. Its result is then NaN."""
+    is_bad = is_outside(lengths, batch, capacity)
+    if starts is not None:
+        is_bad |= is_outside(starts, batch, capacity)
+    return is_bad
 
 
 @triton.jit
@@ -73,10 +90,32 @@ def check_cache(
     checks.rows(len(k if page_table is None else page_table), k.device, lengths, starts)
 
 
+def check_cache_values(
+    k: Tensor, lengths: Tensor, starts: Tensor | None, page_table: Tensor | None
+) -> None:
+    """Refuse a row that leaves the cache, or a live page past the pool. This waits."""
+    checks.token_numbers(capacity_of(k, page_table), lengths=lengths, starts=starts)
+    if page_table is not None:
+        is_live = pages_holding(k, page_table, 0 * lengths if starts is None else starts, lengths)
+        wrong = is_live & (page_table >= len(k))
+        checks.values("page_table", page_table, wrong, f"below {len(k)}, the pool's size")
+
+
+def pages_holding(k: Tensor, page_table: Tensor, firsts: Tensor, ends: Tensor) -> Tensor:
+    """Which entries of the table hold some of a row's tokens from `firsts` to `ends`."""
+    edges = k.shape[1] * torch.arange(page_table.shape[1], device=k.device)
+    return edges.maximum(firsts[:, None]) < (edges + k.shape[1]).minimum(ends[:, None])
+
+
 def unpaged(x: Tensor, page_table: Tensor | None) -> tuple[Tensor, Tensor]:
-    """For references: a [B, S, ...] cache, and [B, S], whether each token's page exists."""
+    """For references: a [B, S, ...] cache, and [B, S], whether each token has a page.
+
+    A negative page is a hole. One past the pool holds NaN.
+    """
     if page_table is None:
         return x, torch.ones(x.shape[:2], dtype=torch.bool, device=x.device)
-    exists = (page_table >= 0) & (page_table < len(x))
     pool = x if len(x) else x.new_zeros((1, *x.shape[1:]))
-    return pool[page_table * exists].flatten(1, 2), exists.repeat_interleave(x.shape[1], 1)
+    pages = pool[page_table.clamp(0, len(pool) - 1)]
+    nan = torch.full((), torch.nan, device=x.device).to(x.dtype)
+    pages = torch.where((page_table >= len(x))[..., None, None, None], nan, pages)
+    return pages.flatten(1, 2), (page_table >= 0).repeat_interleave(x.shape[1], 1)

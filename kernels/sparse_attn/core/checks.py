@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,25 +54,36 @@ def integer(name: str, x: Any, least: int, most: int | None = None) -> int:
     if isinstance(x, bool) or not isinstance(x, (numbers.Integral, torch.SymInt)):
         raise TypeError(f"{name} must be an int, got {type(x).__name__}")
     whole = x if isinstance(x, (int, torch.SymInt)) else int(x)
-    if whole < least or (most is not None and whole > most):
+    if not (_holds(whole >= least) and (most is None or _holds(whole <= most))):
         accepted = f"at least {least}" if most is None else f"from {least} to {most}"
-        raise ValueError(f"{name} must be {accepted}, got {x}")
+        raise ValueError(f"{name} must be {accepted}, got {reprlib.repr(whole)}")
     return whole  # type: ignore[return-value]
+
+
+def _holds(condition: Any) -> bool:
+    """Under torch.compile, a condition on the result of `.item()` is tested when the graph runs."""
+    if not torch.compiler.is_compiling():
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import guard_or_true  # slow to import
+
+    if holds := guard_or_true(condition):
+        torch._check(condition)
+    return holds
 
 
 def triple(name: str, x: Any, least: int = 1) -> Triple:
     """Check three whole numbers, one for each axis of a video."""
     if not isinstance(x, (tuple, list)):
-        raise TypeError(f"{name} must be a tuple of three ints (t, h, w), got {x!r}")
+        raise TypeError(f"{name} must be a tuple of three ints (t, h, w), got {reprlib.repr(x)}")
     if len(x) != 3:
-        raise ValueError(f"{name} must be three ints (t, h, w), got {x!r}")
+        raise ValueError(f"{name} must be three ints (t, h, w), got {reprlib.repr(x)}")
     t, h, w = [integer(f"{name}[{axis}]", x[axis], least) for axis in range(3)]
     return t, h, w
 
 
 def option(name: str, x: Any, accepted: tuple[Any, ...]) -> None:
     if isinstance(x, torch.Tensor) or x not in accepted:
-        raise ValueError(f"{name} must be one of {accepted}, got {x!r}")
+        raise ValueError(f"{name} must be one of {accepted}, got {reprlib.repr(x)}")
 
 
 def optional_number(name: str, x: Any) -> float | None:
@@ -98,7 +110,7 @@ def window(x: Any) -> tuple[int, int]:
     if x is None:
         return -1, -1
     if not isinstance(x, (tuple, list)) or len(x) != 2:
-        raise TypeError(f"window must be (left, right) or None, got {x!r}")
+        raise TypeError(f"window must be (left, right) or None, got {reprlib.repr(x)}")
     left, right = [integer(f"window[{side}]", x[side], -1, 2**63 - 1) for side in (0, 1)]
     return left, right
 
@@ -159,15 +171,16 @@ def heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, axis: int) -> None:
             )
 
 
+def can_wait(x: torch.Tensor) -> bool:
+    """Whether the host can read x: not while torch.compile traces, or a CUDA graph is captured."""
+    if torch.compiler.is_compiling():
+        return False
+    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def values_wanted(x: torch.Tensor) -> bool:
-    """Whether to read device tensors on the host. A graph capture cannot wait for them."""
-    wanted = os.environ.get(SWITCH, "") not in OFF
-    return wanted and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-def eager_values_wanted(x: torch.Tensor) -> bool:
-    """The same, outside an operator: torch.compile traces such code, and cannot wait either."""
-    return not torch.compiler.is_compiling() and values_wanted(x)
+    """Whether SPARSE_ATTN_CHECK asks for device tensors to be read, and they can be."""
+    return can_wait(x) and os.environ.get(SWITCH, "") not in OFF
 
 
 def values(name: str, x: torch.Tensor, wrong: torch.Tensor, accepted: str) -> None:
@@ -193,14 +206,6 @@ def token_numbers(tokens: int, **tensors: torch.Tensor | None) -> None:
     for name, x in tensors.items():
         if x is not None:
             values(name, x, (x < 0) | (x > tokens), f"from 0 to {tokens}")
-
-
-def block_rows(lengths: torch.Tensor, starts: torch.Tensor | None, tokens: int) -> None:
-    """With SPARSE_ATTN_CHECK=1, refuse a row that does not fit in blocks of `tokens` in all."""
-    if values_wanted(lengths):
-        token_numbers(MAX_TOKENS, lengths=lengths, starts=starts)
-        live = lengths if starts is None else lengths - starts
-        values("lengths", lengths, live > tokens, f"at most {tokens} past the row's start")
 
 
 def plain(x: Any) -> Any:

@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_attn.core.launch import ceil_div
-from sparse_attn.core.numerics import add_product, row_products
+from sparse_attn.core.numerics import add_product, at_most, row_products
 from sparse_attn.core.softmax import HIDDEN, LOG2_E
 from sparse_attn.core.views import entry, load_rows, row_starts, view
 
@@ -117,7 +117,7 @@ def load_queries(saved, batch, head, tokens, live, SHAPE: tl.constexpr):
 @triton.jit
 def recompute(logits, scale, log_sum, ceiling=0.0):
     """The softmax's weights. The minimum keeps them finite where a huge lse was rounded down."""
-    return tl.exp2(tl.minimum(logits * scale - log_sum, ceiling))
+    return tl.exp2(at_most(logits * scale - log_sum, ceiling))
 
 
 @triton.jit

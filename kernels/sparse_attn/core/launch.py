@@ -31,6 +31,8 @@ def run(launches: Sequence[Launch], device: torch.device) -> None:
             f"this call needs {most} programs, and a launch holds {MAX_PROGRAMS}: split the batch"
         )
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        if device.type == "cuda":  # a new thread has no CUDA context, which a TMA descriptor needs
+            torch.cuda.set_device(device)
         for kernel, programs, args, options in launches:
             if programs:
                 kernel[(programs,)](*args, **options, **ALWAYS)

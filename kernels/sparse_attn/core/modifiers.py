@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from sparse_attn.core.numerics import at_most
 from sparse_attn.core.softmax import LOG2_E
 from sparse_attn.core.views import entry, table
 
@@ -42,7 +43,7 @@ def needs_precise_tanh(dtype: torch.dtype, softcap: float | None) -> bool:
 @triton.jit
 def tanh(x, PRECISE: tl.constexpr):
     """From one exponential. Near 0 that cancels, so there PRECISE uses a rational function."""
-    far = 1.0 - 2.0 / (tl.exp2(tl.minimum(x, 20.0) * (2 * LOG2_E)) + 1.0)
+    far = 1.0 - 2.0 / (tl.exp2(at_most(x, 20.0) * (2 * LOG2_E)) + 1.0)
     if PRECISE:
         xx = tl.minimum(x * x, 1.0)
         near = x * (945.0 + xx * (105.0 + xx)) / (945.0 + xx * (420.0 + xx * 15.0))

@@ -59,6 +59,22 @@ def add_product(total, a, b):
 
 
 @triton.jit
+def at_most(x, ceiling):
+    """The minimum, or NaN for NaN. A GPU's plain minimum would give the ceiling."""
+    return tl.minimum(x, ceiling, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def at_least(x, floor):
+    return tl.maximum(x, floor, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def any_of(conditions):
+    return tl.max(conditions.to(tl.int32)) > 0
+
+
+@triton.jit
 def as_mask(condition):
     """Triton 3.9's interpreter spreads a scalar comparison in its operands' dtype, not as bools."""
     return tl.where(condition, True, False) if INTERPRETED else condition

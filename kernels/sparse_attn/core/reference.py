@@ -22,6 +22,17 @@ def result_dtypes(x: Tensor) -> tuple[torch.dtype, torch.dtype]:
     return out, torch.promote_types(out, torch.float32)
 
 
+def bad_rows(most: int, *numbers: Tensor | None) -> Tensor:
+    """[B]: whether any of these lengths, starts or counts is below 0 or above `most`."""
+    return torch.stack([(x < 0) | (x > most) for x in numbers if x is not None]).any(0)
+
+
+def nan_where(is_bad: Tensor, x: Tensor) -> Tensor:
+    """x with NaN where `is_bad` is set, which has x's first axes. Its gradient is NaN there too."""
+    factors = torch.where(is_bad, math.nan, 1.0).to(x.dtype)
+    return x * factors.view(*is_bad.shape, *[1] * (x.ndim - is_bad.ndim))
+
+
 def softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Weights and lse over the last axis. A row of -inf gives 0, -inf and zero gradients."""
     empty = (logits == -math.inf).all(-1, keepdim=True)

@@ -26,13 +26,14 @@ Binder = Callable[[list[int]], Any]
 
 def is_watched() -> bool:
     """Whether anything needs to see the call as a PyTorch operator, or its launches."""
+    hook = triton.knobs.runtime.launch_enter_hook
     return (
         chosen.name == "torch"
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or forward_ad._current_level >= 0
-        or bool(triton.knobs.runtime.launch_enter_hook.calls)
+        or bool(getattr(hook, "calls", hook))  # a chain of functions, one function, or None
         or torch._C._get_deterministic_algorithms()  # which fills new memory, scratch too
         or triton.knobs.getenv(checks.SWITCH, "") not in checks.OFF  # os.environ is slower
     )
@@ -112,7 +113,8 @@ class Recording:
     def run(self, addresses: list[int]) -> None:
         """On the current stream. The device must be the current one. The list is used up."""
         stream = torch._C._cuda_getCurrentRawStream(self.device)
-        scratch = torch._C._cuda_cudaCachingAllocator_raw_alloc(self.scratch_bytes, stream)
+        size = max(self.scratch_bytes, 1)  # cudaMallocAsync cannot free an empty allocation
+        scratch = torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
         try:
             addresses += map(scratch.__add__, self.offsets)
             for launch, programs, fixed, bind in self.steps:

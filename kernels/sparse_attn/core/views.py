@@ -65,6 +65,13 @@ def load_clamped(table, index, low, high):
 
 
 @triton.jit
+def is_outside(table, index, high):
+    """Whether `load_clamped(table, index, 0, high)` had to change the entry."""
+    number = tl.load(entry(table, (index,)))
+    return (number < 0) | (number > high)
+
+
+@triton.jit
 def is_index(number, count):
     """0 <= number < count, in one comparison: read as unsigned, a negative number is huge."""
     UNSIGNED: tl.constexpr = tl.uint64 if (number + count).dtype == tl.int64 else tl.uint32

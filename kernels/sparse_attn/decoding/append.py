@@ -1,4 +1,7 @@
-"""Writing new tokens at the end of each row of a cache. One that does not fit is dropped."""
+"""Writing new tokens at the end of each row of a cache.
+
+A row that loses a token gets the end -1, for which attention gives NaN.
+"""
 
 from typing import NamedTuple
 
@@ -9,10 +12,22 @@ from torch import Tensor
 
 from sparse_attn.core import launch
 from sparse_attn.core.backends import chosen
-from sparse_attn.core.caches import capacity_of, page_numbers, pages_of, within_page
+from sparse_attn.core.caches import capacity_of, page_numbers, pages_holding, pages_of, within_page
 from sparse_attn.core.device import Device, describe
 from sparse_attn.core.launch import Launch, ceil_div, early_start, take_turn
-from sparse_attn.core.views import entry, load_clamped, load_rows, store_rows, table, view
+from sparse_attn.core.numerics import at_least, at_most
+from sparse_attn.core.overlap import may_overlap
+from sparse_attn.core.reference import bad_rows
+from sparse_attn.core.views import (
+    entry,
+    is_outside,
+    load_clamped,
+    load_rows,
+    store_rows,
+    table,
+    view,
+)
+from sparse_attn.decoding.page_owners import owns_pages, plan_users
 from sparse_attn.decoding.rotary import load_rotated, rotary_of, rotate
 
 
@@ -22,10 +37,12 @@ class Append(NamedTuple):
     k: Tensor  # the cache
     v: Tensor
     lengths: Tensor  # advanced in place
-    overflowed: Tensor | None  # [B], set for a row that dropped a token
+    ends: Tensor  # [B], gets the new lengths; -1 for a row that has lost a token, now or before
+    overflowed: Tensor | None  # [B], set for a row that loses one now
     new_k: Tensor  # [B, T, Hk, D]
     new_v: Tensor
     counts: Tensor | None = None  # [B], how many of the T are real
+    starts: Tensor | None = None
     page_table: Tensor | None = None
     cos: Tensor | None = None
     sin: Tensor | None = None
@@ -50,8 +67,8 @@ def stretch_extremes(extremes, batch, head, positions, fits, keys, SHAPE: tl.con
     """Move a block's least and greatest key to include one more, which may be its first."""
     lows, highs = extremes
     block, is_begun = positions // SHAPE.block_size, positions % SHAPE.block_size > 0
-    low = tl.minimum(load_rows(lows, batch, head, block, fits, SHAPE.key_size), keys)
-    high = tl.maximum(load_rows(highs, batch, head, block, fits, SHAPE.key_size), keys)
+    low = at_most(keys, load_rows(lows, batch, head, block, fits, SHAPE.key_size).to(tl.float32))
+    high = at_least(keys, load_rows(highs, batch, head, block, fits, SHAPE.key_size).to(tl.float32))
     low, high = tl.where(is_begun[:, None], low, keys), tl.where(is_begun[:, None], high, keys)
     store_rows(lows, batch, head, block, fits, low, SHAPE.key_size)
     store_rows(highs, batch, head, block, fits, high, SHAPE.key_size)
@@ -59,11 +76,11 @@ def stretch_extremes(extremes, batch, head, positions, fits, keys, SHAPE: tl.con
 
 @triton.jit(do_not_specialize=["capacity", "key_heads", "tokens"])
 def append_tokens(
-    new_k, new_v, k, v, before, after, overflowed, counts, pages, rotary, extremes,
+    new_k, new_v, k, v, before, after, ends, overflowed, counts, pages, users, rotary, extremes,
     capacity, key_heads, tokens, SHAPE: tl.constexpr,
 ):  # fmt: skip
     """Store the new tokens from `before[batch]` on, and the new length in `after[batch]`."""
-    tiles = tl.cdiv(tokens * key_heads, SHAPE.rows)
+    tiles = tl.maximum(tl.cdiv(tokens * key_heads, SHAPE.rows), 1)
     batch, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     member = tile * SHAPE.rows + tl.arange(0, SHAPE.rows)
     head, token = member % key_heads, member // key_heads
@@ -71,6 +88,13 @@ def append_tokens(
     length = load_clamped(before, batch, 0, capacity)
     count = tokens if counts is None else load_clamped(counts, batch, 0, tokens)
     kept, positions = tl.minimum(count, capacity - length), length + token
+    is_bad = is_outside(before, batch, capacity)
+    if counts is not None:
+        is_bad |= is_outside(counts, batch, tokens)
+    if pages is not None:
+        is_bad |= not owns_pages(users, pages, batch, length, length + kept, SHAPE.page_size)
+    kept = tl.where(is_bad, 0, kept)
+    is_lost, was_lost = is_bad | (kept < count), tl.load(entry(ends, (batch,))) < 0
     keys = load_rotated(
         new_k, batch, head, token, token < count, rotary, positions,
         SHAPE.key_size, SHAPE.pairs, SHAPE.interleaved,
@@ -85,36 +109,66 @@ def append_tokens(
         stretch_extremes(extremes, batch, head, positions, fits, keys, SHAPE)
     tl.debug_barrier()  # `after` may be `before`, which every warp must have read by now
     tl.store(entry(after, (batch,)), length + kept, mask=tile == 0)
+    tl.store(entry(ends, (batch,)), tl.where(is_lost | was_lost, -1, length + kept), mask=tile == 0)
     if overflowed is not None:
-        tl.store(entry(overflowed, (batch,)), 1, mask=(tile == 0) & (kept < count))
+        tl.store(entry(overflowed, (batch,)), 1, mask=(tile == 0) & is_lost)
 
 
-def plan_append(call: Append, device: Device) -> Launch:
+def plan_append(call: Append, device: Device) -> list[Launch]:
     batch, tokens, key_heads, key_size = call.new_k.shape
     pages, page_size = pages_of(call.k, call.page_table)
     rotary, pairs = rotary_of(call.cos, call.sin)
     rows, early = 8 if tokens * key_heads <= 8 else 32, device.has_dependent_launch
-    tiles = ceil_div(tokens * key_heads, rows)
+    tiles = max(1, ceil_div(tokens * key_heads, rows))
     before = call.lengths if tiles == 1 else call.lengths.clone()  # a row's other programs read it
+    users, launches = None, []
+    if call.page_table is not None:
+        users, counting = plan_users(call.k, call.page_table, call.lengths, call.starts, tokens)
+        launches.append(counting)
     shape = Shape(
         key_size, call.v.shape[3], rows, page_size, pairs, call.interleaved, call.block_size, early
     )
     args = (
         *(view(x.transpose(1, 2)) for x in (call.new_k, call.new_v, call.k, call.v)),
-        *map(table, (before, call.lengths, call.overflowed, call.counts)), pages, rotary,
+        *map(table, (before, call.lengths, call.ends, call.overflowed, call.counts)),
+        pages, users, rotary,
         None if call.extremes is None else tuple(map(view, call.extremes.unbind(3))),
         capacity_of(call.k, call.page_table), key_heads, tokens, shape,
     )  # fmt: skip
-    return Launch(append_tokens, batch * tiles, args, early_start(early))
+    return [*launches, Launch(append_tokens, batch * tiles, args, early_start(early))]
 
 
 def append(call: Append) -> None:
     """Run the append on the chosen back end. No gradient passes through it."""
     with torch.no_grad():
         if chosen.name == "torch":
-            _append_reference(call)
+            _append_reference(_apart(call))
         else:
             _append(*call)
+
+
+def _apart(call: Append) -> Append:
+    """The call with new tokens that it cannot write over. Overlapping caches are refused."""
+    k, v, new_k, new_v = call.k, call.v, call.new_k, call.new_v
+    if may_overlap(k, v):  # harmless if the values are some of the keys' channels, new and old
+        offset = v.data_ptr() - k.data_ptr()
+        is_same = (offset, new_k.stride()) == (new_v.data_ptr() - new_k.data_ptr(), new_v.stride())
+        if not is_same or call.cos is not None:
+            raise ValueError("k_cache and v_cache must not share memory when tokens are appended")
+    new_k, new_v = [
+        x.clone() if may_overlap(k, x) or may_overlap(v, x) else x for x in (new_k, new_v)
+    ]
+    return call._replace(new_k=new_k, new_v=new_v)
+
+
+def _lacks_pages(call: Append, page_table: Tensor, lengths: Tensor) -> Tensor:
+    """[B]: whether a page for the new tokens is missing, or has another user."""
+    ends = lengths + call.new_k.shape[1]
+    starts = 0 * lengths if call.starts is None else call.starts.clamp(min=0).minimum(lengths)
+    exists = (page_table >= 0) & (page_table < len(call.k))
+    used = page_table[pages_holding(call.k, page_table, starts, ends) & exists]
+    users = used.bincount(minlength=len(call.k) + 1)[page_table.where(exists, len(call.k))]
+    return (pages_holding(call.k, page_table, lengths, ends) & (users != 1)).any(1)
 
 
 def _append_reference(call: Append) -> None:
@@ -122,31 +176,38 @@ def _append_reference(call: Append) -> None:
     keys, lengths = call.new_k, call.lengths.clamp(0, capacity)
     if call.cos is not None and call.sin is not None:
         keys = rotate(keys, lengths, call.cos, call.sin, call.interleaved)
+    is_bad = bad_rows(capacity, call.lengths)
+    if call.counts is not None:
+        is_bad |= bad_rows(keys.shape[1], call.counts)
+    if call.page_table is not None:
+        is_bad |= _lacks_pages(call, call.page_table, lengths)
     offsets = torch.arange(keys.shape[1], device=device).expand(len(keys), -1)
     real = offsets >= 0 if call.counts is None else offsets < call.counts[:, None]
-    fits = real & (lengths[:, None] + offsets < capacity)
+    fits = real & (lengths[:, None] + offsets < capacity) & ~is_bad[:, None]
     row, token = fits.nonzero().unbind(1)
     page, slot = row, lengths[row] + token
     if call.page_table is not None:
         page, slot = call.page_table[row, slot // call.k.shape[1]], slot % call.k.shape[1]
-    exists = (page >= 0) & (page < len(call.k))
     for cache, new in ((call.k, keys), (call.v, call.new_v)):
-        cache[page[exists], slot[exists]] = new[row[exists], token[exists]].to(cache.dtype)
+        cache[page, slot] = new[row, token].to(cache.dtype)
+    is_lost = is_bad | (real & ~fits).any(1)
     call.lengths.copy_(lengths + fits.sum(1))
+    call.ends.copy_(call.lengths.masked_fill(is_lost | (call.ends < 0), -1))
     if call.overflowed is not None:
-        call.overflowed.logical_or_((real & ~fits).any(1))
+        call.overflowed.logical_or_(is_lost)
 
 
 @torch.library.custom_op(
-    "sparse_attn::append", mutates_args=("k", "v", "lengths", "overflowed", "extremes")
+    "sparse_attn::append", mutates_args=("k", "v", "lengths", "ends", "overflowed", "extremes")
 )
 def _append(
-    k: Tensor, v: Tensor, lengths: Tensor, overflowed: Tensor | None, new_k: Tensor, new_v: Tensor,
-    counts: Tensor | None, page_table: Tensor | None, cos: Tensor | None, sin: Tensor | None,
-    interleaved: bool, extremes: Tensor | None, block_size: int,
+    k: Tensor, v: Tensor, lengths: Tensor, ends: Tensor, overflowed: Tensor | None, new_k: Tensor,
+    new_v: Tensor, counts: Tensor | None, starts: Tensor | None, page_table: Tensor | None,
+    cos: Tensor | None, sin: Tensor | None, interleaved: bool, extremes: Tensor | None,
+    block_size: int,
 ) -> None:  # fmt: skip
     call = Append(
-        k, v, lengths, overflowed, new_k, new_v, counts, page_table, cos, sin, interleaved,
-        extremes, block_size,
+        k, v, lengths, ends, overflowed, new_k, new_v, counts, starts, page_table, cos, sin,
+        interleaved, extremes, block_size,
     )  # fmt: skip
-    launch.run([plan_append(call, describe(k.device))], k.device)
+    launch.run(plan_append(_apart(call), describe(k.device)), k.device)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from sparse_attn.core import checks
-from sparse_attn.core.caches import check_cache
+from sparse_attn.core.block_lists import NO_CHOICE, block_size_of
+from sparse_attn.core.caches import check_cache, check_cache_values
 from sparse_attn.core.fp8 import checked_scale
 from sparse_attn.decoding.call import Call
 
@@ -14,7 +15,7 @@ MAX_SPLITS = 65_536
 
 
 def checked_call(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, blocks: Any = None, *, block_size: Any = 64,
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, blocks: Any = None, *, block_size: Any = None,
     block_bias: Any = None, block_counts: Any = None, scale: Any = None, num_splits: Any = None,
     starts: Any = None, page_table: Any = None, k_scale: Any = None, v_scale: Any = None,
     causal: bool = True, window: Any = None, alibi_slopes: Any = None, softcap: Any = None,
@@ -34,7 +35,7 @@ def checked_call(
         checks.tensor("sinks", sinks, checks.floats(), {"Hq": query_heads}, q.device)
     call = Call(
         q, k, v, lengths, starts, blocks, block_bias,
-        checks.integer("block_size", block_size, 1, checks.MAX_TOKENS),
+        block_size_of(blocks, lengths, block_size),
         checks.optional_number("scale", scale),
         None if num_splits is None else checks.integer("num_splits", num_splits, 1, MAX_SPLITS),
         block_counts, page_table,
@@ -65,16 +66,13 @@ def check_values(call: Call) -> None:
     """With SPARSE_ATTN_CHECK=1, refuse wrong values inside device tensors."""
     if not checks.values_wanted(call.q):
         return
-    checks.token_numbers(call.capacity, lengths=call.lengths, starts=call.starts)
+    check_cache_values(call.k, call.lengths, call.starts, call.page_table)
     tokens = call.lengths - (0 if call.starts is None else call.starts)
     live = -(-tokens[:, None, None] // call.block_size)  # blocks; those past them are padding
     if call.blocks is not None:
         checks.token_numbers(call.blocks.shape[2], block_counts=call.counts)
-        ordered, order = counted(call.blocks, call.counts).sort(stable=True)
-        again = torch.zeros_like(ordered, dtype=torch.bool)
-        again[..., 1:] = (ordered[..., 1:] == ordered[..., :-1]) & (ordered[..., 1:] >= 0)
-        repeated = again.scatter(2, order, again) & (call.blocks < live)
-        checks.values("blocks", call.blocks, repeated, "a block that its list does not repeat")
+        is_unknown = counted(call.blocks, call.counts) == NO_CHOICE.value
+        checks.values("blocks", call.blocks, is_unknown, "from a selection that had good values")
     if call.bias is not None:
         is_live = torch.arange(call.bias.shape[2], device=live.device) < live
         checks.logits("block_bias", call.bias, is_live)

@@ -31,6 +31,7 @@ class Call(NamedTuple):
     slopes: Tensor | None = None
     softcap: float | None = None
     sinks: Tensor | None = None
+    is_distinct: bool = False  # the lists come straight from selection, and repeat no block
 
     @property
     def capacity(self) -> int:

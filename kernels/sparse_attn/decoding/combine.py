@@ -59,6 +59,7 @@ def combine_parts(
     for first in range(0, count, PARTS):
         parts = first + tl.arange(0, PARTS).to(tl.int64)
         part_lses = tl.load(row_lses + parts * lse_strides[0], mask=parts < count, other=HIDDEN)
+        part_lses = tl.where(part_lses == -HIDDEN, HIDDEN, part_lses)  # flash-attn's empty part
         mask = (parts[:, None] < count) & (channels < SIZE)
         part_outs = tl.load(row_outs + parts[:, None] * outs.strides[0], mask=mask, other=0.0)
         state = absorb_parts(state, part_outs.to(tl.float32), part_lses.to(tl.float32))

@@ -9,16 +9,19 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from sparse_attn.core.caches import live_tokens
 from sparse_attn.core.fp8 import fit_to_fp16, head_scale, widen
 from sparse_attn.core.modifiers import modify
-from sparse_attn.core.numerics import row_products
+from sparse_attn.core.numerics import any_of, row_products
 from sparse_attn.core.softmax import HIDDEN, LOG2_E, State, absorb, empty_state, finish
 from sparse_attn.core.views import entry, load_rows, padded, reveal, store_rows
 from sparse_attn.decoding.dealing import find_share
 from sparse_attn.decoding.walk import (
+    bad_runs,
     block_numbers,
     find_runs,
     gather_tokens,
+    has_bad_sizes,
     load_runs,
     locate,
+    own_entries,
     own_steps,
     place_queries,
     prefetch_list,
@@ -95,18 +98,22 @@ def attend_splits(
         cache = lengths, starts, capacity
         tile, split, splits = find_share(pool, cache, lists, band, tile, split, splits, SHAPE)
     start, length = live_tokens(lengths, starts, tile.batch, capacity)
+    is_bad_row = has_bad_sizes(lengths, starts, lists, tile.batch, capacity)
     row = place_queries(start, length, band)
     first, end, listed = own_steps(lists, tile.batch, row, split, splits, SHAPE)
-    numbers = block_numbers(lists, listed, tile, first, SHAPE)
-    upcoming = block_numbers(lists, listed, tile, first + 1, SHAPE)
     queries, gain = load_queries(q, k_scale, tile, SHAPE)
+    entries = own_entries(lists, listed, tile, key_heads, first, end, SHAPE)
+    numbers = block_numbers(entries, first, SHAPE)
+    upcoming = block_numbers(entries, first + 1, SHAPE)
     next_firsts, next_page = find_runs(numbers, pages, tile, row, first, SHAPE)
+    is_bad = tl.full(next_firsts.shape, False, tl.int1)
 
     state = first_state(sinks, tile, split, SHAPE)
     for step in range(first, end):  # no branch in here, so Triton can load steps ahead
         firsts, page = next_firsts, next_page
         next_firsts, next_page = find_runs(upcoming, pages, tile, row, step + 1, SHAPE)
-        upcoming = block_numbers(lists, listed, tile, step + 2, SHAPE)
+        upcoming = block_numbers(entries, step + 2, SHAPE)
+        is_bad |= bad_runs(firsts, page, pages, row, SHAPE)
         tokens, live, plane, slot = gather_tokens(firsts, page, pages, row, band, SHAPE)
         keys = load_runs(k, plane, tile.key_head, slot, live, SHAPE.key_size, SHAPE)
         values = load_runs(v, plane, tile.key_head, slot, live, SHAPE.value_size, SHAPE)
@@ -114,7 +121,10 @@ def attend_splits(
         logits = step_logits(scores, mods, bias, band, tile, row, firsts, tokens, live, SHAPE)
         state = absorb(state, logits, mods.outer, widen(values, queries.dtype))
 
-    result, log_sum = finish(state)
+    row_sum = tl.where(
+        is_bad_row | any_of(is_bad), float("nan"), state.row_sum
+    )  # which spreads to both
+    result, log_sum = finish(State(state.row_max, row_sum, state.weighted))
     if v_scale.factor is not None:
         result *= head_scale(v_scale, tile.key_head)
     store_rows(out, place[0], place[1], place[2], tile.real, result, SHAPE.value_size)

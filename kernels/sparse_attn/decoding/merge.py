@@ -19,8 +19,8 @@ def merge_states(
 ) -> tuple[Tensor, Tensor]:
     """Merge attention over disjoint sets of keys into attention over all of them.
 
-    Gradients flow to both arguments from both results. A part whose lse is ``-inf`` is empty:
-    its output is ignored, even if it holds NaN.
+    Gradients flow to both arguments from both results. A part whose lse is ``-inf``, or
+    ``+inf`` as from flash-attn, is empty: its output is ignored, even if it holds NaN.
 
     Args:
         outs: ``[n, ..., D]``, or a list of ``n`` outputs, which is stacked.
@@ -61,7 +61,7 @@ def _stacked(name: str, parts: Any) -> Tensor:
 
 def _check_values(lses: Tensor) -> None:
     if checks.values_wanted(lses):
-        checks.logits("lses", lses)
+        checks.values("lses", lses, lses.isnan(), "a number or an infinity")
 
 
 def _allocate(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
@@ -78,8 +78,9 @@ def _merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
 
 def _backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor, Tensor]:
     outs, lses = ctx.saved_tensors
-    weights = softmax(lses.movedim(0, -1))[0].movedim(-1, 0)
-    parts = outs.float().masked_fill((lses == -math.inf)[..., None], 0.0)
+    is_empty = lses.isinf()
+    weights = softmax(lses.masked_fill(is_empty, -math.inf).movedim(0, -1))[0].movedim(-1, 0)
+    parts = outs.float().masked_fill(is_empty[..., None], 0.0)
     grad_weights = (parts * grad_out).sum(-1)
     grad_lses = weights * (grad_weights - (weights * grad_weights).sum(0) + grad_lse)
     return (weights[..., None] * grad_out).to(outs.dtype), grad_lses.to(lses.dtype)

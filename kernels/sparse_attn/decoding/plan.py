@@ -17,8 +17,9 @@ from sparse_attn.decoding.combine import plan_combine
 from sparse_attn.decoding.configs import CROWD, CROWDED, LEAN_REGISTERS, decode_config
 from sparse_attn.decoding.dealing import make_pool
 from sparse_attn.decoding.kernel import Bias, attend_splits
+from sparse_attn.decoding.lists import Lists
 from sparse_attn.decoding.splits import choose_splits
-from sparse_attn.decoding.walk import Band, Lists, Shape
+from sparse_attn.decoding.walk import Band, Shape
 
 
 def allocate(q: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -112,12 +113,13 @@ def plan(call: Call, out: torch.Tensor, lse: torch.Tensor, device: Device) -> li
 
     blocks, bias = call.blocks, call.bias
     width = 0 if blocks is None else blocks.shape[2]
+    spare = None if blocks is None or call.is_distinct else blocks.new_empty(blocks.shape)
     slopes = None if call.slopes is None else call.slopes.expand(batch, -1)
     scale = scale_or_default(call.scale, key_size)
     args = (
         view(call.queries.transpose(1, 2)), *(run_view(x, shape, device) for x in (call.k, call.v)),
         view(outs), table(lses), table(call.lengths), table(call.starts),
-        Lists(table(blocks), table(call.counts), *disguise(width)),
+        Lists(table(blocks), table(call.counts), disguise(width)[0], spare),
         pages_of(call.k, call.page_table)[0],
         scale_of(call.k, call.k_factor, call.k_scales),
         scale_of(call.v, call.v_factor, call.v_scales),

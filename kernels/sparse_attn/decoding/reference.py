@@ -6,11 +6,14 @@ import math
 import torch
 from torch import Tensor
 
+from sparse_attn.core.block_lists import NO_CHOICE
 from sparse_attn.core.caches import unpaged
 from sparse_attn.core.fp8 import dequantised
 from sparse_attn.core.reference import (
     CHUNK,
+    bad_rows,
     masked_attention,
+    nan_where,
     result_dtypes,
     softmax,
     working_dtype,
@@ -30,7 +33,19 @@ def decode_reference(call: Call) -> tuple[Tensor, Tensor]:
     for first, head in itertools.product(range(0, batch, chunk), range(key_heads)):
         rows, heads = slice(first, first + chunk), slice(head * group, (head + 1) * group)
         out[rows, :, heads], lse[rows, :, heads] = _one_group(call, rows, head, heads)
+    is_bad = _bad_lists(call).repeat_interleave(group, 1)[:, None]
+    out, lse = nan_where(is_bad, out), nan_where(is_bad, lse)
     return (out, lse) if call.q.ndim == 4 else (out[:, 0], lse[:, 0])
+
+
+def _bad_lists(call: Call) -> Tensor:
+    """[B, Hk]: the key heads whose result is NaN, whatever their keys hold."""
+    is_bad = bad_rows(call.capacity, call.lengths, call.starts)[:, None]
+    if call.blocks is None:
+        return is_bad.expand(-1, call.k.shape[2])
+    if call.counts is not None:
+        is_bad = is_bad | bad_rows(call.blocks.shape[2], call.counts)[:, None]
+    return is_bad | (counted(call.blocks, call.counts) == NO_CHOICE.value).any(2)
 
 
 def _one_group(call: Call, rows: slice, head: int, heads: slice) -> tuple[Tensor, Tensor]:
@@ -91,6 +106,7 @@ def _bias_of(block_of: Tensor, bias: Tensor) -> Tensor:
 def merge_reference(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     """Each part weighs in by its share of the whole sum."""
     dtype, (out_dtype, lse_dtype) = working_dtype(outs), result_dtypes(outs)
-    weights, lse = softmax(lses.movedim(0, -1).to(lse_dtype))
-    parts = outs.to(dtype).masked_fill((lses == -math.inf)[..., None], 0.0)
+    is_empty = lses.isinf()
+    weights, lse = softmax(lses.masked_fill(is_empty, -math.inf).movedim(0, -1).to(lse_dtype))
+    parts = outs.to(dtype).masked_fill(is_empty[..., None], 0.0)
     return (weights.movedim(-1, 0)[..., None] * parts).sum(0).to(out_dtype), lse

@@ -10,7 +10,7 @@ from torch import Tensor
 from sparse_attn.core import launch
 from sparse_attn.core.autograd import refuse_backward
 from sparse_attn.core.backends import chosen
-from sparse_attn.core.reference import result_dtypes, working_dtype
+from sparse_attn.core.reference import nan_where, result_dtypes, working_dtype
 from sparse_attn.core.views import (
     disguise,
     entry,
@@ -59,6 +59,7 @@ def load_rotated(
         cos = tl.load(entry(rotary.cos, index), turns, 1.0).to(tl.float32)
         sin = tl.load(entry(rotary.sin, index), turns, 0.0).to(tl.float32)
         rows = rows * cos + tl.where(leads, -others, others) * sin
+        rows = tl.where(positions[:, None] > reveal(rotary.last), float("nan"), rows)
     return rows
 
 
@@ -95,7 +96,7 @@ def rotate(
     if not cos.numel():
         return x
     positions = lengths.clamp(min=0)[:, None] + pace * torch.arange(x.shape[1], device=x.device)
-    dtype, end = working_dtype(x), 2 * cos.shape[1]
+    dtype, end, x = working_dtype(x), 2 * cos.shape[1], nan_where(positions >= len(cos), x)
     cos, sin = (each[positions.clamp(max=len(each) - 1), None].to(dtype) for each in (cos, sin))
     axis, pairs = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
     a, b = x[..., :end].to(dtype).unflatten(-1, pairs).unbind(axis)

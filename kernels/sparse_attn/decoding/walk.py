@@ -4,17 +4,28 @@ Think of a row's listed blocks as laid end to end. A step takes the next `keys_p
 that line, whatever the block size, as a few runs of consecutive tokens.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from sparse_attn.core.caches import page_numbers, within_page
+from sparse_attn.core.block_lists import NO_CHOICE
+from sparse_attn.core.caches import is_bad_row, page_numbers, within_page
 from sparse_attn.core.checks import MAX_TOKENS
 from sparse_attn.core.launch import prefetch
-from sparse_attn.core.views import entry, is_index, load_clamped, padded, reveal, row_starts
+from sparse_attn.core.views import (
+    entry,
+    is_index,
+    is_outside,
+    load_clamped,
+    padded,
+    reveal,
+    row_starts,
+)
+from sparse_attn.decoding.lists import own_list, read_entries
 
 NOWHERE = tl.constexpr(MAX_TOKENS)  # a token that is past every row's length
+UNKNOWN = tl.constexpr(MAX_TOKENS + MAX_TOKENS // 2)  # the same, for an entry of NO_CHOICE
 
 
 class Shape(NamedTuple):
@@ -31,12 +42,6 @@ class Shape(NamedTuple):
     run: int  # of a piece, which never leaves its page
     precise: bool  # for the softcap's tanh
     overlaps: bool  # starts while the kernel before it ends, and lets the combine do the same
-
-
-class Lists(NamedTuple):
-    blocks: Any  # a [batch, key head, width] Table, or None for every block
-    counts: Any  # a [batch] Table of how many entries to read, or None for all
-    width: int  # disguised
 
 
 class Band(NamedTuple):
@@ -141,14 +146,21 @@ def positions(step, SIZE: tl.constexpr, SHAPE: tl.constexpr):
 
 
 @triton.jit
-def block_numbers(lists, listed, tile, step, SHAPE: tl.constexpr):
-    """The list's entry for each piece of a step; -1 past the end of the list."""
+def own_entries(lists, listed, tile, key_heads, first, end, SHAPE: tl.constexpr):
+    """The list for the steps from `first` to `end`, with no block in it that came before."""
+    first_entry = first * SHAPE.keys_per_step // SHAPE.block_size
+    end_entry = tl.minimum(tl.cdiv(end * SHAPE.keys_per_step, SHAPE.block_size), listed)
+    return own_list(lists, tile.batch, tile.key_head, key_heads, first_entry, end_entry)
+
+
+@triton.jit
+def block_numbers(entries, step, SHAPE: tl.constexpr):
+    """The list's entry for each piece of a step; -1 past the program's last."""
     slots = (positions(step, SHAPE.piece, SHAPE) // SHAPE.block_size).to(tl.int32)
-    if lists.blocks is None:
+    if entries is None:
         return slots
     else:
-        addresses = entry(lists.blocks, (tile.batch, tile.key_head, slots))
-        return tl.load(addresses, mask=slots < listed, other=-1)
+        return read_entries(entries, slots)
 
 
 @triton.jit
@@ -166,7 +178,8 @@ def find_runs(numbers, pages, tile, row, step, SHAPE: tl.constexpr):
     # Test the number before multiplying it: junk could wrap around to a live token.
     exists = is_index(numbers, tl.cdiv(row.length, SHAPE.block_size))
     offsets = (positions(step, SHAPE.piece, SHAPE) % SHAPE.block_size).to(tl.int32)
-    pieces = tl.where(exists, numbers.to(tl.int32) * SHAPE.block_size + offsets, NOWHERE)
+    missing = tl.where(numbers == NO_CHOICE, UNKNOWN, NOWHERE)
+    pieces = tl.where(exists, numbers.to(tl.int32) * SHAPE.block_size + offsets, missing)
     within = tl.arange(0, SHAPE.keys_per_step // SHAPE.run) * SHAPE.run % SHAPE.piece
     origins = spread(pieces, SHAPE.piece // SHAPE.run)
     firsts = origins + within
@@ -176,6 +189,24 @@ def find_runs(numbers, pages, tile, row, step, SHAPE: tl.constexpr):
         tokens, ahead = row.start + firsts, 0
     is_live = firsts < row.length
     return firsts, page_numbers(pages, tile.batch, tokens, is_live, SHAPE.page_size, ahead)
+
+
+@triton.jit
+def has_bad_sizes(lengths, starts, lists, batch, capacity):
+    """Whether the row's length, start or count of entries is out of its range."""
+    is_bad = is_bad_row(lengths, starts, batch, capacity)
+    if lists.counts is not None:
+        is_bad |= is_outside(lists.counts, batch, reveal(lists.width))
+    return is_bad
+
+
+@triton.jit
+def bad_runs(firsts, page, pages, row, SHAPE: tl.constexpr):
+    """The runs that a query should see and cannot: not chosen, or on a page past the pool."""
+    is_bad = firsts >= UNKNOWN
+    if pages is not None:
+        is_bad |= (page >= reveal(pages.pool)) & (firsts + SHAPE.run > row.oldest)
+    return is_bad
 
 
 @triton.jit

@@ -41,13 +41,16 @@ def attention(
     is: scale, softcap, bias and ALiBi, mask, softmax, dropout. Gradients flow from the output and
     the lse, to q, k, v and the bias.
 
+    A batch row whose length or start lies outside the keys gives NaN. Packed rows give NaN from the
+    first sequence whose offsets fall, pass the tensor's end or do not begin at 0.
+
     Args:
         q: ``[B, Sq, Hq, D]``. Query head ``h`` reads key head ``h // (Hq // Hk)``.
         k: ``[B, Sk, Hk, D]``.
         v: ``[B, Sk, Hk, Dv]``.
         layout: ``"bshd"``; ``"bhsd"``, with heads before tokens; or ``"thd"``, with no batch axis
             and the sequences packed end to end. ``"thd"`` takes no ``bias``, ``starts`` or
-            ``lengths``, and its rows outside every sequence give 0.
+            ``lengths``, and its rows after the last sequence give 0.
         causal: Keep the keys ``j <= p``.
         window: ``(left, right)`` keeps ``p - left <= j <= p + right``; -1 leaves a side open.
         scale: The factor on ``q·k``. The default is ``D ** -0.5``.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sparse_attn.core import checks
+from sparse_attn.core.autocast import in_one_dtype
 from sparse_attn.dense.call import Call, unpack
 
 # A band's edges are sums of a few token numbers, in int32, and are disguised.
@@ -24,6 +25,7 @@ def checked_call(
     checks.option("layout", layout, ("bshd", "bhsd", "thd"))
     checks.option("causal", causal, (False, True))
     checks.option("deterministic", deterministic, (False, True))
+    inputs = in_one_dtype(*inputs)
     q, k, v = unpack(inputs)
     checks.qkv(q, k, v, layout, same_tokens=False)
     token_axis = layout.replace("t", "s").index("s")
@@ -98,6 +100,7 @@ def check_values(call: Call) -> None:
         ("k", call.k_offsets, call.longest_k),
     ):
         if x is not None:
+            checks.values(f"cu_seqlens_{side}", x, x[:1] != 0, "0")
             sizes = x.diff(prepend=x[:1])
             accepted = f"above the entry before it by 0 to max_seqlen_{side}={most}"
             checks.values(f"cu_seqlens_{side}", x, (sizes < 0) | (sizes > most), accepted)

@@ -26,7 +26,7 @@ def tile_logits(
     distance = queries + sequence.shift - keys
     logits, derivative = modify(scores, mods, sequence.batch, head, distance, SHAPE.precise)
     if bias is not None:
-        addresses = pair_addresses(bias, sequence.batch, head, queries, keys)
+        addresses = pair_addresses(bias, sequence.batch, head, queries, sequence.k_base + keys)
         logits += tl.load(addresses, mask=exists, other=0.0).to(tl.float32) * LOG2_E
     if MASKED:
         logits = tl.where(exists & in_band(sequence, queries, keys), logits, HIDDEN)

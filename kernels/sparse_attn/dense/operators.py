@@ -12,7 +12,7 @@ from sparse_attn.core.device import describe
 from sparse_attn.core.gradients import wide_rows
 from sparse_attn.dense.arguments import check_values
 from sparse_attn.dense.call import Call, unpack
-from sparse_attn.dense.plan import plan_backward, plan_forward
+from sparse_attn.dense.plan import plan_attention, plan_gradients
 from sparse_attn.hopper.support import backward_backend
 
 CALL_SCHEMA = (  # the fields of Call
@@ -25,18 +25,14 @@ OPTIONAL_TENSORS = 7  # after `inputs`
 
 
 def allocate(call: Call) -> tuple[Tensor, Tensor]:
-    """Room for the output and the lse. Packed rows outside every sequence stay as they are."""
+    """Room for the output and the lse."""
     q, _, v = unpack(call.inputs)
-    out, lse = (
-        q.new_empty((*q.shape[:-1], v.shape[-1])),
-        q.new_empty(q.shape[:-1], dtype=torch.float32),
-    )
-    return (out.zero_(), lse.fill_(-math.inf)) if call.layout == "thd" else (out, lse)
+    return q.new_empty((*q.shape[:-1], v.shape[-1])), q.new_empty(q.shape[:-1], dtype=torch.float32)
 
 
 def allocate_gradients(call: Call, with_bias: bool) -> list[Tensor]:
     """Room for a gradient of each input, packed as it is, and then for the bias's in fp32."""
-    grads = [(x.new_zeros if call.layout == "thd" else x.new_empty)(x.shape) for x in call.inputs]
+    grads = [x.new_empty(x.shape) for x in call.inputs]
     if with_bias and call.bias is not None:
         grads.append(call.bias.new_zeros(call.bias.shape, dtype=torch.float32))
     return grads
@@ -51,8 +47,8 @@ def forward(backend: str, *fields: Any) -> tuple[Tensor, Tensor]:
     call = Call(*fields)
     check_values(call)
     out, lse = allocate(call)
-    if out.numel() and call.sequences:
-        launch.run([plan_forward(call, out, lse, describe(out.device), backend)], out.device)
+    if out.numel():
+        launch.run(plan_attention(call, out, lse, describe(out.device), backend), out.device)
     return out, lse
 
 
@@ -65,11 +61,11 @@ def forward(backend: str, *fields: Any) -> tuple[Tensor, Tensor]:
 def backward(backend: str, results: Any, upstream: Any, with_bias: bool, *fields: Any) -> Any:
     call, device = Call(*fields), results[0].device
     grads = allocate_gradients(call, with_bias)
-    if not (results[0].numel() and call.sequences):
+    if not results[0].numel():
         return [grad.zero_() for grad in grads]
     upstream = wide_rows(upstream)
     own, grad_bias = grads[: len(call.inputs)], grads[-1] if with_bias else None
-    launches = plan_backward(call, results, upstream, own, grad_bias, describe(device), backend)
+    launches = plan_gradients(call, results, upstream, own, grad_bias, describe(device), backend)
     launch.run(launches, device)
     return grads
 

@@ -1,12 +1,14 @@
 """From a checked call to the launches of its forward and its backward pass."""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from sparse_attn.core import tma
+from sparse_attn.core.bad_rows import Range, plan_bad_rows
 from sparse_attn.core.configs import Configs
 from sparse_attn.core.device import Device
 from sparse_attn.core.dropout import dropout
@@ -18,6 +20,7 @@ from sparse_attn.dense.backward import key_gradients, query_gradients
 from sparse_attn.dense.call import Call, unpack
 from sparse_attn.dense.configs import dense_configs
 from sparse_attn.dense.forward import attend_dense
+from sparse_attn.dense.offsets import plan_offsets
 from sparse_attn.dense.walk import Problem, Shape
 from sparse_attn.hopper import support
 from sparse_attn.hopper.sums import plan_sums
@@ -66,6 +69,37 @@ def configs_for(call: Call, device: Device) -> Configs:
     q, _, v = unpack(call.inputs)
     is_light = call.bias is None and call.seed is None and call.longest_q > SHORT
     return dense_configs(device, max(q.shape[-1], v.shape[-1]), q.element_size(), is_light)
+
+
+def key_ranges(call: Call) -> list[Range]:
+    """The padded rows' lengths and starts, which must lie among the keys."""
+    keys = call.qkv()[1].shape[2]
+    return [Range(x[:, None], 0, keys) for x in (call.lengths, call.starts) if x is not None]
+
+
+def plan_attention(
+    call: Call, out: Tensor, lse: Tensor, device: Device, backend: str
+) -> list[Launch]:
+    """The forward launch, with those that deal with wrong offsets, lengths and starts."""
+    if call.layout != "thd":
+        spoil = plan_bad_rows([call.planes(out), call.planes(lse)], key_ranges(call))
+        return [plan_forward(call, out, lse, device, backend), *spoil]
+    call, before, after = plan_offsets(call, (out, lse), (0, 0), (0.0, -math.inf))
+    own = [plan_forward(call, out, lse, device, backend)] if call.sequences else []
+    return [before, *own, after]
+
+
+def plan_gradients(
+    call: Call, results: Sequence[Tensor], upstream: Sequence[Tensor], grads: Sequence[Tensor],
+    grad_bias: Tensor | None, device: Device, backend: str,
+) -> list[Launch]:  # fmt: skip
+    """The same for the backward pass."""
+    rest = results, upstream, grads, grad_bias, device, backend
+    if call.layout != "thd":
+        spoil = plan_bad_rows([call.planes(x) for x in unpack(grads)], key_ranges(call))
+        return [*plan_backward(call, *rest), *spoil]
+    call, before, after = plan_offsets(call, unpack(grads), (0, 1, 1), (0.0, 0.0, 0.0))
+    return [before, *(plan_backward(call, *rest) if call.sequences else []), after]
 
 
 def plan_forward(call: Call, out: Tensor, lse: Tensor, device: Device, backend: str) -> Launch:

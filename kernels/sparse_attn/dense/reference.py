@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sparse_attn.core.backends import choose, chosen
 from sparse_attn.core.dropout import dropout, keep_mask
-from sparse_attn.core.reference import CHUNK, masked_attention, result_dtypes
+from sparse_attn.core.reference import CHUNK, bad_rows, masked_attention, nan_where, result_dtypes
 from sparse_attn.dense.call import Call, unpack
 
 
@@ -55,7 +55,8 @@ def pair_terms(
     heads, bias, keep = torch.arange(q.shape[1], device=q.device)[:, None, None], None, None
     dtype = result_dtypes(q)[1]
     if call.bias is not None:
-        bias = call.bias.expand(*q.shape[:3], k.shape[2])[:, :, rows, columns].to(dtype)
+        bias = call.bias.expand(len(visible), *q.shape[1:3], k.shape[2])
+        bias = bias[:, :, rows, columns].to(dtype)
     if call.slopes is not None and call.sequences:
         slopes = call.slopes.expand(call.sequences, -1)[queries.sequence, heads].to(dtype)
         bias = -slopes * ahead.abs() + (0 if bias is None else bias)
@@ -79,7 +80,24 @@ def _some_queries(call: Call, rows: slice, precision: torch.dtype | None) -> tup
 
 
 def dense_reference(call: Call) -> tuple[Tensor, Tensor]:
-    """The output and lse in the call's layout, a few queries at a time, in the backward too."""
+    """The output and lse in the call's layout, with NaN where a length or an offset is wrong."""
+    q, k, _ = call.qkv()
+    is_bad = q.new_zeros(len(q), dtype=torch.bool)
+    if call.q_offsets is not None and call.k_offsets is not None:
+        offsets = torch.stack([call.q_offsets.long(), call.k_offsets.long()])
+        is_wrong = (offsets.diff(prepend=offsets[:, :1]) < 0).any(0) | (offsets[:, 0] != 0).any()
+        is_wrong = (is_wrong | (offsets[0] > q.shape[2]) | (offsets[1] > k.shape[2])).cumsum(0) > 0
+        q_offsets, k_offsets = offsets.masked_fill(is_wrong, 0).cummax(1).values
+        call = call._replace(q_offsets=q_offsets, k_offsets=k_offsets)
+        is_bad = is_wrong[-1] & (torch.arange(q.shape[2], device=q.device) >= q_offsets[-1])
+    elif call.lengths is not None or call.starts is not None:
+        is_bad = bad_rows(k.shape[2], call.lengths, call.starts)
+    out, lse = _in_chunks(call)
+    return nan_where(is_bad, out), nan_where(is_bad, lse)
+
+
+def _in_chunks(call: Call) -> tuple[Tensor, Tensor]:
+    """A few queries at a time, in the backward pass too."""
     q, k, _ = call.qkv()
     planes = q.shape[1] * (1 if call.layout == "thd" else len(q))
     chunk = max(1, 4 * CHUNK // max(1, planes * k.shape[2]))

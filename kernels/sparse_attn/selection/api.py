@@ -8,6 +8,7 @@ from torch import Tensor
 from sparse_attn.core import checks
 from sparse_attn.core.autograd import tied
 from sparse_attn.core.backends import chosen, require_kernels
+from sparse_attn.core.block_lists import DEFAULT_BLOCK_SIZE, block_size_of, note_block_size
 from sparse_attn.core.caches import capacity_of, check_cache
 from sparse_attn.core.fp8 import checked_scale
 from sparse_attn.core.launch import ceil_div
@@ -15,6 +16,7 @@ from sparse_attn.core.softmax import scale_or_default
 from sparse_attn.selection import operators, reference
 from sparse_attn.selection.arguments import (
     MAX_BLOCKS,
+    check_choice,
     check_group,
     check_summaries,
     checked_budget,
@@ -45,7 +47,7 @@ def summarize_blocks(
     k: Tensor,
     lengths: Tensor,
     *,
-    block_size: int = 64,
+    block_size: int = DEFAULT_BLOCK_SIZE,
     method: str = "minmax",
     starts: Tensor | None = None,
     page_table: Tensor | None = None,
@@ -74,11 +76,14 @@ def summarize_blocks(
     shape = len(lengths), k.shape[2], blocks, PARTS[method], k.shape[3]
     dtype = torch.bfloat16 if k.dtype == checks.FP8 else k.dtype
     data = k.new_zeros(shape, dtype=chosen.precision or dtype)
+    data = tied("sparse_attn.summarize_blocks", data, k)
+    data.covered = k.new_zeros((*shape[:2], 2), dtype=torch.int32)  # type: ignore[attr-defined]
+    summaries = Summaries(data, size)
     update_summaries(
-        Summaries(data, size), k, lengths,
+        summaries, k, lengths,
         new_tokens=capacity, starts=starts, page_table=page_table, k_scale=k_scale,
     )  # fmt: skip
-    return Summaries(tied("sparse_attn.summarize_blocks", data, k), size)
+    return summaries
 
 
 def update_summaries(
@@ -86,15 +91,21 @@ def update_summaries(
     k: Tensor,
     lengths: Tensor,
     *,
-    new_tokens: int = 1,
+    new_tokens: int | None = None,
     starts: Tensor | None = None,
     page_table: Tensor | None = None,
     k_scale: float | Tensor | None = None,
 ) -> None:
-    """Summarise again, in place, the blocks that hold each row's last ``new_tokens`` live tokens.
+    """Bring the summaries up to date, in place, after rows have grown, shrunk or moved their start.
 
-    They are read from the cache, so this also follows tokens that were overwritten, and a row that
-    was cut short. The other arguments are those of :func:`summarize_blocks`. No gradient passes.
+    Summaries record how many tokens they cover, so the blocks that have changed are found on the
+    device. If ``data`` was replaced by a copy, there is no record, and every block is read again.
+    The arguments are those of :func:`summarize_blocks`, and one more. No gradient passes.
+
+    Args:
+        new_tokens: Also read each row's last so many tokens again, whatever the record says. Give
+            it if they were written over earlier ones, which no length can show. It also makes a
+            long append's blocks be read in parallel.
     """
     check_cache(k, (*checks.floats(), checks.FP8), lengths, starts, page_table)
     checks.integer("k's head count", k.shape[2], 1)
@@ -102,8 +113,10 @@ def update_summaries(
     check_summaries(summaries, k, len(lengths), k.shape[2])
     (data, block_size), capacity = summaries, capacity_of(k, page_table)
     checks.integer("summaries' block count", data.shape[2], ceil_div(capacity, block_size))
+    if new_tokens is None:
+        new_tokens = capacity if summaries.covered is None else 1
     tokens = checks.integer("new_tokens", new_tokens, 0)
-    cache = k, lengths, starts, page_table, *checked_scale("k_scale", k_scale, k)
+    cache = summaries.covered, k, lengths, starts, page_table, *checked_scale("k_scale", k_scale, k)
     with torch.no_grad():
         _engine("k", k).summarize(data, block_size, *cache, tokens)
 
@@ -122,6 +135,9 @@ def score_blocks(
     the group. From ``"pooled"`` ones, each query head takes a softmax over the blocks' mean
     logits, and the score is the group's mean of those. There is no backward pass.
 
+    A block whose summary is out of date scores NaN, and so does all of a row that the summaries
+    have no room for.
+
     Args:
         q: ``[B, Hq, D]``, or ``[B, T, Hq, D]``, whose tokens are averaged.
         summaries: From :func:`summarize_blocks`.
@@ -129,7 +145,9 @@ def score_blocks(
         starts: ``[B]``, the left padding of each row.
         scale: The factor on ``q·k``. The default is ``D ** -0.5``.
     """
-    return _score(q, summaries, lengths, starts, scale)[0]
+    scores = _score(q, summaries, lengths, starts, scale)[0]
+    note_block_size(summaries.block_size, scores, lengths)
+    return scores
 
 
 def _score(
@@ -143,7 +161,8 @@ def _score(
     checks.integer("q's token count", q.shape[1], 1)
     check_group(q, summaries)
     factor = scale_or_default(checks.optional_number("scale", scale), q.shape[3])
-    return _engine("q", q, summaries.data).score(q, *summaries, lengths, starts, factor)
+    rows = summaries.covered, lengths, starts
+    return _engine("q", q, summaries.data).score(q, *summaries, *rows, factor)
 
 
 def top_blocks(
@@ -151,8 +170,8 @@ def top_blocks(
     lengths: Tensor,
     budget: int | float,
     *,
-    block_size: int = 64,
-    min_blocks: int = 0,
+    block_size: int | None = None,
+    min_blocks: int | None = None,
     first: int = 1,
     recent: int = 2,
     new_tokens: int = 1,
@@ -160,16 +179,19 @@ def top_blocks(
 ) -> Selection:
     """Keep each key head's forced blocks, and then its best-scored ones up to the budget.
 
-    Of equal scores, the lower block number wins. NaN counts as ``-inf``. Forced blocks count
-    towards the budget, and are all kept even if they exceed it.
+    Of equal scores, the lower block number wins. Forced blocks count towards the budget, and are
+    all kept even if they exceed it. If a block that must be ranked scores NaN, or a row has more
+    blocks than scores, :func:`decode` gives NaN for that list.
 
     Args:
         scores: ``[B, Hk, m]``, from :func:`score_blocks` or of your own.
         lengths: ``[B]``, where each row's tokens end.
         budget: An int is a count of blocks. A float is a share of each row's own live blocks,
             rounded up: ``1`` keeps one block and ``1.0`` keeps all.
-        block_size: Tokens in a block.
-        min_blocks: Raises the budget to at least so many blocks.
+        block_size: Tokens in a block. Scores from :func:`score_blocks` bring their own. For
+            others the default is 64.
+        min_blocks: Raises the budget to at least so many blocks. The default is 16 for a share,
+            and leaves a count as it is.
         first: So many blocks at the start of a row are forced.
         recent: So many blocks at its end are forced, the partly filled one among them.
         new_tokens: The query tokens that will share the list. ``recent`` counts back from the
@@ -180,10 +202,19 @@ def top_blocks(
     checks.integer("scores' head count", scores.shape[1], 1)
     checks.integer("scores' block count", scores.shape[2], 0, MAX_BLOCKS)
     checks.rows(len(scores), scores.device, lengths, starts)
-    size = checks.integer("block_size", block_size, 1, checks.MAX_TOKENS)
+    size = block_size_of(scores, lengths, block_size)
     kept = checked_budget(budget, min_blocks, first, recent, new_tokens)
+    return Selection(*_top(scores, size, list(kept), lengths, starts))
+
+
+def _top(
+    scores: Tensor, block_size: int, budget: list[int], lengths: Tensor, starts: Tensor | None
+) -> tuple[Tensor, Tensor]:
     engine = _engine("scores", scores)
-    return Selection(*engine.top(scores.detach(), size, list(kept), lengths, starts))
+    blocks, counts = engine.top(scores.detach(), block_size, budget, lengths, starts)
+    check_choice(scores, blocks)
+    note_block_size(block_size, blocks, lengths)
+    return blocks, counts
 
 
 def select_blocks(
@@ -192,7 +223,7 @@ def select_blocks(
     lengths: Tensor,
     budget: int | float = 0.1,
     *,
-    min_blocks: int = 0,
+    min_blocks: int | None = None,
     first: int = 1,
     recent: int = 2,
     bias_strength: float | None = None,
@@ -210,7 +241,7 @@ def select_blocks(
     kept = list(checked_budget(budget, min_blocks, first, recent, q.shape[1] if q.ndim == 4 else 1))
     strength = checked_strength(bias_strength, summaries.is_pooled)
     scores, logits = _score(q, summaries, lengths, starts, scale)
-    engine, rows = _engine("q", q), (summaries.block_size, kept, lengths, starts)
-    blocks, counts = engine.top(scores.detach(), *rows)
-    bias = None if strength is None else engine.centre(logits, blocks, *rows, strength)
+    rows = summaries.block_size, kept, lengths, starts
+    blocks, counts = _top(scores, *rows)
+    bias = None if strength is None else _engine("q", q).centre(logits, blocks, *rows, strength)
     return Selection(blocks, counts, bias)

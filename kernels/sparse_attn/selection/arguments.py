@@ -6,15 +6,19 @@ from typing import Any
 from torch import Tensor
 
 from sparse_attn.core import checks
-from sparse_attn.core.caches import capacity_of
+from sparse_attn.core.block_lists import NO_CHOICE
+from sparse_attn.core.caches import check_cache_values
 from sparse_attn.selection.summaries import Summaries
 from sparse_attn.selection.top import WHOLE, Budget
 
 MAX_BLOCKS = 2**28  # counts of blocks are disguised in int32
 MAX_GROUP = 256  # one program holds a whole group's queries, or its votes
+MIN_BLOCKS = 16  # by default, under a share: a tenth of a short row is only its forced blocks
 
 
 def checked_budget(budget: Any, min_blocks: Any, first: Any, recent: Any, tokens: Any) -> Budget:
+    if min_blocks is None:
+        min_blocks = 0 if isinstance(budget, numbers.Integral) else MIN_BLOCKS
     least = checks.integer("min_blocks", min_blocks, 0, MAX_BLOCKS)
     if isinstance(budget, bool) or not isinstance(budget, numbers.Real):
         raise TypeError(f"budget must be an int or a float, got {type(budget).__name__}")
@@ -35,8 +39,8 @@ def checked_budget(budget: Any, min_blocks: Any, first: Any, recent: Any, tokens
 
 def plain_budget(budget: Any, min_blocks: Any, first: Any, recent: Any) -> dict[str, Any]:
     """Checked keywords for `select_blocks`, as Python's own numbers, for torch.compile."""
-    checked_budget(budget, min_blocks, first, recent, 1)
-    counts = {"min_blocks": int(min_blocks), "first": int(first), "recent": int(recent)}
+    kept = checked_budget(budget, min_blocks, first, recent, 1)
+    counts = {"min_blocks": kept.least, "first": kept.first, "recent": kept.recent}
     return {
         "budget": int(budget) if isinstance(budget, numbers.Integral) else float(budget),
         **counts,
@@ -66,7 +70,7 @@ def check_group(q: Tensor, summaries: Summaries) -> None:
     checks.integer("q's heads for each key head", group, 1, MAX_GROUP)
 
 
-def check_cache_values(
+def check_summary_values(
     k: Tensor,
     lengths: Tensor,
     starts: Tensor | None,
@@ -74,5 +78,23 @@ def check_cache_values(
     k_scales: Tensor | None,
 ) -> None:
     if checks.values_wanted(k):
-        checks.token_numbers(capacity_of(k, page_table), lengths=lengths, starts=starts)
+        check_cache_values(k, lengths, starts, page_table)
         checks.finite(k_scale=k_scales)
+
+
+def check_row_values(lengths: Tensor, starts: Tensor | None, tokens: int) -> None:
+    """With SPARSE_ATTN_CHECK=1, refuse a row that does not fit in blocks of `tokens` in all."""
+    if checks.values_wanted(lengths):
+        checks.token_numbers(checks.MAX_TOKENS, lengths=lengths, starts=starts)
+        live = lengths if starts is None else lengths - starts
+        checks.values("lengths", lengths, live > tokens, f"at most {tokens} past the row's start")
+
+
+def check_choice(scores: Tensor, blocks: Tensor) -> None:
+    """With SPARSE_ATTN_CHECK=1, name the NaN score that a list could not do without."""
+    if checks.values_wanted(scores):
+        wrong = scores.isnan() & (blocks == NO_CHOICE.value).any(2, keepdim=True)
+        accepted = (
+            "a number, which takes finite queries and keys, and summaries that are up to date"
+        )
+        checks.values("scores", scores, wrong, accepted)

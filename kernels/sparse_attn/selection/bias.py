@@ -21,7 +21,7 @@ def centre_logits(
     """A head's logits, less their mean over its listed blocks. The recent blocks take no part."""
     batch, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     take_turn(EARLY)
-    live, length = live_blocks(lengths, starts, batch, blocks, BLOCK_SIZE)
+    live, _, length, _ = live_blocks(lengths, starts, batch, blocks, BLOCK_SIZE)
     _, _, scored = allowance(budget, live, length, BLOCK_SIZE)
 
     total, count = tl.zeros([STEP], tl.float32), tl.zeros([STEP], tl.int32)

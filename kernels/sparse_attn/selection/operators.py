@@ -5,35 +5,37 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparse_attn.core import checks, launch
+from sparse_attn.core import launch
 from sparse_attn.core.autograd import refuse_backward
 from sparse_attn.core.device import describe
-from sparse_attn.selection.arguments import check_cache_values
+from sparse_attn.selection.arguments import check_row_values, check_summary_values
 from sparse_attn.selection.bias import plan_bias
 from sparse_attn.selection.scores import allocate_scores, plan_scores
 from sparse_attn.selection.summaries import Summaries, plan_summaries
 from sparse_attn.selection.top import Budget, plan_top
 
 
-@torch.library.custom_op("sparse_attn::summarize", mutates_args=("data",))
+@torch.library.custom_op("sparse_attn::summarize", mutates_args=("data", "covered"))
 def summarize(
-    data: Tensor, block_size: int, k: Tensor, lengths: Tensor, starts: Tensor | None,
-    page_table: Tensor | None, k_factor: float, k_scales: Tensor | None, new_tokens: int,
+    data: Tensor, block_size: int, covered: Tensor | None, k: Tensor, lengths: Tensor,
+    starts: Tensor | None, page_table: Tensor | None, k_factor: float, k_scales: Tensor | None,
+    new_tokens: int,
 ) -> None:  # fmt: skip
-    check_cache_values(k, lengths, starts, page_table, k_scales)
-    cache = k, lengths, starts, page_table, k_factor, k_scales
+    check_summary_values(k, lengths, starts, page_table, k_scales)
+    cache = covered, k, lengths, starts, page_table, k_factor, k_scales
     summaries = Summaries(data, block_size)
     launch.run([plan_summaries(summaries, *cache, new_tokens, describe(k.device))], k.device)
 
 
 @torch.library.custom_op("sparse_attn::score", mutates_args=())
 def score(
-    q: Tensor, data: Tensor, block_size: int, lengths: Tensor, starts: Tensor | None, scale: float
-) -> tuple[Tensor, Tensor]:
-    checks.block_rows(lengths, starts, data.shape[2] * block_size)
+    q: Tensor, data: Tensor, block_size: int, covered: Tensor | None, lengths: Tensor,
+    starts: Tensor | None, scale: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    check_row_values(lengths, starts, data.shape[2] * block_size)
     results, summaries = allocate_scores(q, data), Summaries(data, block_size)
-    launches = plan_scores(q, summaries, lengths, starts, scale, *results, describe(q.device))
-    launch.run(launches, q.device)
+    rows = covered, lengths, starts
+    launch.run(plan_scores(q, summaries, *rows, scale, *results, describe(q.device)), q.device)
     return results
 
 
@@ -47,7 +49,7 @@ def allocate_lists(scores: Tensor, block_size: int, budget: Sequence[int]) -> tu
 def top(
     scores: Tensor, block_size: int, budget: Sequence[int], lengths: Tensor, starts: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    checks.block_rows(lengths, starts, scores.shape[2] * block_size)
+    check_row_values(lengths, starts, scores.shape[2] * block_size)
     results, device = allocate_lists(scores, block_size, budget), describe(scores.device)
     best = plan_top(scores, lengths, starts, Budget(*budget), block_size, *results, device)
     launch.run([best], scores.device)

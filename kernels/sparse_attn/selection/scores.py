@@ -7,14 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparse_attn.core.caches import live_tokens
+from sparse_attn.core.caches import is_bad_row, live_tokens
 from sparse_attn.core.configs import size_class
 from sparse_attn.core.device import Device
 from sparse_attn.core.launch import Launch, ceil_div, early_start, power_of_two, take_turn
-from sparse_attn.core.numerics import column_sums, round_to, row_products
+from sparse_attn.core.numerics import as_mask, column_sums, round_to, row_products
 from sparse_attn.core.softmax import HIDDEN, LOG2_E, empty_state, weigh
 from sparse_attn.core.views import entry, load_rows, table, view
-from sparse_attn.selection.summaries import Summaries
+from sparse_attn.selection.summaries import Summaries, first_stale_block
 
 CHUNK_BYTES = 32 * 1024  # of summaries, for one program
 POOLED_ROWS = 16  # query heads in one product
@@ -33,10 +33,14 @@ class Shape(NamedTuple):
 
 @triton.jit
 def live_blocks(lengths, starts, batch, blocks, BLOCK_SIZE: tl.constexpr):
-    """How many of the row's `blocks` blocks hold a live token, and how many tokens are live."""
-    _, length = live_tokens(lengths, starts, batch, 2**30)
-    length = tl.minimum(length, tl.cast(blocks, tl.int64) * BLOCK_SIZE).to(tl.int32)
-    return tl.cdiv(length, BLOCK_SIZE), length
+    """How many blocks hold a live token; the row's start and length; and whether it is bad.
+
+    A row that does not fit in `blocks` blocks is bad, and has no tokens.
+    """
+    start, length = live_tokens(lengths, starts, batch, 2**30)
+    is_bad = is_bad_row(lengths, starts, batch, 2**30) | (tl.cdiv(length, BLOCK_SIZE) > blocks)
+    length = tl.where(is_bad, 0, length)
+    return tl.cdiv(length, BLOCK_SIZE), start, length, is_bad
 
 
 @triton.jit
@@ -59,8 +63,9 @@ def upper_bounds(query, lows, highs):
 
 @triton.jit(do_not_specialize=["key_heads", "tokens", "blocks"])
 def score_summaries(
-    q, lows, highs, out, lengths, starts, scale, key_heads, tokens, blocks, SHAPE: tl.constexpr
-):
+    q, lows, highs, covered, out, lengths, starts, scale, key_heads, tokens, blocks,
+    SHAPE: tl.constexpr,
+):  # fmt: skip
     """Bounds for a key head; or with no `highs`, each query head's logits for the means."""
     TILES: tl.constexpr = (SHAPE.group + SHAPE.rows - 1) // SHAPE.rows
     tile, program = tl.program_id(0) % TILES, tl.program_id(0) // TILES
@@ -68,8 +73,11 @@ def score_summaries(
     chunks = tl.cdiv(blocks, SHAPE.chunk)
     batch, numbers = program // chunks, program % chunks * SHAPE.chunk + tl.arange(0, SHAPE.chunk)
     take_turn(SHAPE.early)
-    count, _ = live_blocks(lengths, starts, batch, blocks, SHAPE.block_size)
-    live = numbers < count
+    count, start, length, is_bad = live_blocks(lengths, starts, batch, blocks, SHAPE.block_size)
+    live = numbers < first_stale_block(covered, batch, key_head, start, length, SHAPE.block_size)
+    unscored = tl.where(
+        (numbers < count) | as_mask(is_bad), float("nan"), HIDDEN
+    )  # stale, or empty
     low = load_rows(lows, batch, key_head, numbers, live, SHAPE.size)
     if highs is not None:
         high = load_rows(highs, batch, key_head, numbers, live, SHAPE.size)
@@ -78,12 +86,12 @@ def score_summaries(
         if SHAPE.widens:
             low = low.to(tl.float32)
         logits = row_products(round_to(queries, low.dtype), low) * scale
-        logits = tl.where(live[None], logits, HIDDEN)
+        logits = tl.where(live[None], logits, unscored[None])
         addresses = entry(out, (batch, heads[:, None], numbers[None]))
         tl.store(addresses, logits, mask=real[:, None] & (numbers < blocks)[None])
     else:
         query = tl.sum(queries, 0)[None] * (scale / SHAPE.group)
-        bounds = tl.where(live, upper_bounds(query, low, high), HIDDEN)
+        bounds = tl.where(live, upper_bounds(query, low, high), unscored)
         tl.store(entry(out, (batch, key_head, numbers)), bounds, mask=numbers < blocks)
 
 
@@ -97,17 +105,21 @@ def divide(x, y):
 
 @triton.jit(do_not_specialize=["key_heads", "blocks"])
 def vote(logits, out, lengths, starts, key_heads, blocks, SHAPE: tl.constexpr):
-    """Each head takes a softmax over the blocks, and its group takes the mean of those."""
+    """Each head takes a softmax over the blocks, and its group takes the mean of those.
+
+    A logit that is NaN stays out of the sum, so that only its own block's score is NaN.
+    """
     batch, key_head = tl.program_id(0) // key_heads, tl.program_id(0) % key_heads
     member, steps = tl.arange(0, SHAPE.rows)[:, None], tl.arange(0, SHAPE.chunk)
     heads, real = key_head * SHAPE.group + member, member < SHAPE.group
     take_turn(SHAPE.early)
-    count, _ = live_blocks(lengths, starts, batch, blocks, SHAPE.block_size)
+    count, _, _, is_bad = live_blocks(lengths, starts, batch, blocks, SHAPE.block_size)
 
     row_max, row_sum, _ = empty_state(SHAPE.rows, 1)
     for first in range(0, count, SHAPE.chunk):
         numbers = (first + steps)[None]
         tile = tl.load(entry(logits, (batch, heads, numbers)), real & (numbers < count), HIDDEN)
+        tile = tl.where(tile < -HIDDEN, tile, HIDDEN)
         weights, decay, row_max, row_sum = weigh(row_max, row_sum, tile, LOG2_E)
     shift = tl.where(row_sum > 0, row_max, 0.0)[:, None]
     total = tl.where(row_sum > 0, row_sum, 1.0)[:, None]
@@ -116,7 +128,7 @@ def vote(logits, out, lengths, starts, key_heads, blocks, SHAPE: tl.constexpr):
         tile = tl.load(entry(logits, (batch, heads, numbers)), real & (numbers < count), HIDDEN)
         shares = divide(tl.exp2(tile * LOG2_E - shift), total)
         mean = divide(column_sums(shares), 1.0 * SHAPE.group)
-        votes = tl.where(numbers < count, mean[None], HIDDEN)
+        votes = tl.where(numbers < count, mean[None], tl.where(is_bad, float("nan"), HIDDEN))
         tl.store(entry(out, (batch, key_head, numbers)), votes, mask=numbers < blocks)
 
 
@@ -128,8 +140,8 @@ def allocate_scores(q: Tensor, data: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def plan_scores(
-    q: Tensor, summaries: Summaries, lengths: Tensor, starts: Tensor | None, scale: float,
-    scores: Tensor, logits: Tensor, device: Device,
+    q: Tensor, summaries: Summaries, covered: Tensor | None, lengths: Tensor,
+    starts: Tensor | None, scale: float, scores: Tensor, logits: Tensor, device: Device,
 ) -> list[Launch]:  # fmt: skip
     """The launches that fill `scores` and `logits`, from [B, T, Hq, D] queries."""
     data, block_size = summaries
@@ -144,8 +156,8 @@ def plan_scores(
     rows, ends = POOLED_ROWS if is_pooled else shape.rows, (table(lengths), table(starts))
     args = (
         view(q.transpose(1, 2)), view(data[:, :, :, 0]),
-        None if is_pooled else view(data[:, :, :, 1]), table(logits if is_pooled else scores),
-        *ends, scale, key_heads, q.shape[1], blocks,
+        None if is_pooled else view(data[:, :, :, 1]), table(covered),
+        table(logits if is_pooled else scores), *ends, scale, key_heads, q.shape[1], blocks,
         shape._replace(rows=rows),
     )  # fmt: skip
     programs = batch * ceil_div(blocks, chunk) * key_heads * ceil_div(group, rows)

@@ -6,13 +6,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparse_attn.core.caches import capacity_of, live_tokens, page_numbers, pages_of, within_page
+from sparse_attn.core.caches import (
+    capacity_of,
+    is_bad_row,
+    live_tokens,
+    page_numbers,
+    pages_of,
+    within_page,
+)
 from sparse_attn.core.configs import size_class
 from sparse_attn.core.device import Device
 from sparse_attn.core.fp8 import cache_view, head_scale, scale_of, widen
 from sparse_attn.core.launch import Launch, ceil_div, early_start, power_of_two, take_turn
 from sparse_attn.core.numerics import column_sums
-from sparse_attn.core.views import load_rows, padded, store_rows, table, view
+from sparse_attn.core.views import entry, load_rows, padded, reveal, store_rows, table, view
 
 PARTS = {"minmax": 2, "pooled": 1}  # vectors in a block's summary
 
@@ -30,6 +37,14 @@ class Summaries(NamedTuple):
     def is_pooled(self) -> bool:
         return self.data.shape[3] == PARTS["pooled"]
 
+    @property
+    def covered(self) -> Tensor | None:
+        """int32 ``[B, Hk, 2]``: the start and the count of the tokens that were last summarised.
+
+        It is kept on ``data``, so that the tuple has two fields. Other data has none.
+        """
+        return getattr(self.data, "covered", None)
+
 
 class Shape(NamedTuple):
     size: int
@@ -39,66 +54,102 @@ class Shape(NamedTuple):
     early: bool
 
 
-@triton.jit(do_not_specialize=["capacity", "key_heads", "touched", "blocks"])
+@triton.jit
+def first_stale_block(covered, batch, key_head, start, length, BLOCK_SIZE: tl.constexpr):
+    """The first block whose summary is of other tokens than it now holds. It may be past all."""
+    if covered is None:
+        return tl.cdiv(length, BLOCK_SIZE)
+    else:
+        old_start, old_length = [tl.load(entry(covered, (batch, key_head, i))) for i in (0, 1)]
+        shared = tl.where(old_start == start, tl.minimum(old_length, length), 0)
+        is_same = (old_start == start) & (old_length == length)
+        return tl.where(is_same, tl.cdiv(length, BLOCK_SIZE), shared // BLOCK_SIZE)
+
+
+@triton.jit
+def summarize_block(k, lows, highs, pages, k_scale, row, block, SHAPE: tl.constexpr):
+    """With no `highs`, `lows` gets the mean. A NaN key, or a page past the pool, gives NaN."""
+    batch, key_head, start, length = row
+    first = block * SHAPE.block_size
+    count = tl.minimum(length - first, SHAPE.block_size)
+    low = tl.full([1, padded(SHAPE.size)], float("inf"), tl.float32)
+    high, total, seen = -low, tl.zeros_like(low), 0
+    for offset in range(0, SHAPE.block_size, SHAPE.keys_per_step):
+        inside = offset + tl.arange(0, SHAPE.keys_per_step)
+        tokens, live = start + first + inside, inside < count
+        page = page_numbers(pages, batch, tokens, live, SHAPE.page_size)
+        slot, live = within_page(pages, page, tokens, live, SHAPE.page_size)
+        keys = widen(load_rows(k, page, key_head, slot, live, SHAPE.size), tl.float32)
+        if k_scale.factor is not None:
+            keys *= head_scale(k_scale, key_head)
+        low = tl.minimum(low, tl.min(tl.where(live[:, None], keys, float("inf")), 0)[None])
+        high = tl.maximum(high, tl.max(tl.where(live[:, None], keys, -float("inf")), 0)[None])
+        # Dead keys load as 0, but ptxas 12.8 widens an fp8 0 that it can foresee into junk.
+        keys = tl.where(live[:, None], keys, 0.0)
+        if pages is not None:
+            keys = tl.where(page[:, None] >= reveal(pages.pool), float("nan"), keys)
+        total += column_sums(keys)[None]
+        seen += tl.sum(live.to(tl.int32), 0)
+
+    where, real = block + tl.arange(0, 1), tl.full([1], True, tl.int1)
+    if highs is None:
+        store_rows(lows, batch, key_head, where, real, total / tl.maximum(seen, 1), SHAPE.size)
+    else:  # the total is 0 if all pages are holes, and keeps the NaN that a minimum drops
+        has_none = (seen == 0) | (total != total)
+        store_rows(lows, batch, key_head, where, real, tl.where(has_none, total, low), SHAPE.size)
+        store_rows(highs, batch, key_head, where, real, tl.where(has_none, total, high), SHAPE.size)
+
+
+@triton.jit(do_not_specialize=["capacity", "key_heads", "touched"])
 def summarize(
-    k, lows, highs, lengths, starts, pages, k_scale, capacity, key_heads, touched, blocks,
+    k, lows, highs, covered, lengths, starts, pages, k_scale, capacity, key_heads, touched,
     SHAPE: tl.constexpr,
 ):  # fmt: skip
-    """One program for each of a row's last `touched` blocks. With no `highs`, `lows` gets means."""
+    """One program for each of a row's last `touched` blocks.
+
+    That of the earliest goes on back through any stale blocks, and records what is now covered.
+    """
     key_head, program = tl.program_id(0) % key_heads, tl.program_id(0) // key_heads
-    batch = program // touched
+    batch, from_end = program // touched, program % touched
     take_turn(SHAPE.early)
     start, length = live_tokens(lengths, starts, batch, capacity)
-    block = tl.cdiv(length, SHAPE.block_size) - 1 - program % touched
-    if (block >= 0) & (block < blocks):
-        first = block * SHAPE.block_size
-        count = tl.minimum(length - first, SHAPE.block_size)
-        low = tl.full([1, padded(SHAPE.size)], float("inf"), tl.float32)
-        high, total, seen = -low, tl.zeros_like(low), 0
-        for offset in range(0, SHAPE.block_size, SHAPE.keys_per_step):
-            inside = offset + tl.arange(0, SHAPE.keys_per_step)
-            tokens, live = start + first + inside, inside < count
-            page = page_numbers(pages, batch, tokens, live, SHAPE.page_size)
-            slot, live = within_page(pages, page, tokens, live, SHAPE.page_size)
-            keys = widen(load_rows(k, page, key_head, slot, live, SHAPE.size), tl.float32)
-            if k_scale.factor is not None:
-                keys *= head_scale(k_scale, key_head)
-            low = tl.minimum(low, tl.min(tl.where(live[:, None], keys, float("inf")), 0)[None])
-            high = tl.maximum(high, tl.max(tl.where(live[:, None], keys, -float("inf")), 0)[None])
-            # Dead keys load as 0, but ptxas 12.8 widens an fp8 0 that it can foresee into junk.
-            total += column_sums(tl.where(live[:, None], keys, 0.0))[None]
-            seen += tl.sum(live.to(tl.int32), 0)
-
-        where, real = block + tl.arange(0, 1), tl.full([1], True, tl.int1)
-        if highs is None:
-            store_rows(lows, batch, key_head, where, real, total / tl.maximum(seen, 1), SHAPE.size)
-        else:  # a block has no key if its pages do not exist
-            low, high = tl.where(low > high, 0.0, low), tl.where(low > high, 0.0, high)
-            store_rows(lows, batch, key_head, where, real, low, SHAPE.size)
-            store_rows(highs, batch, key_head, where, real, high, SHAPE.size)
+    last = tl.cdiv(length, SHAPE.block_size) - 1 - from_end
+    first = last
+    if covered is not None:  # noqa: SIM102, because Triton decides only this test when it compiles
+        if from_end == touched - 1:
+            stale = first_stale_block(covered, batch, key_head, start, length, SHAPE.block_size)
+            first = tl.minimum(stale, last)
+            tl.debug_barrier()  # every warp has read the record
+            is_bad = is_bad_row(lengths, starts, batch, capacity)  # then no start matches -1
+            tl.store(entry(covered, (batch, key_head, 0)), tl.where(is_bad, -1, start))
+            tl.store(entry(covered, (batch, key_head, 1)), length)
+    for block in range(tl.maximum(first, 0), last + 1):
+        row = batch, key_head, start, length
+        summarize_block(k, lows, highs, pages, k_scale, row, block, SHAPE)
 
 
 def blocks_touched(tokens: int, block_size: int) -> int:
     """The most blocks that so many consecutive tokens lie in."""
-    return ceil_div(tokens - 1, block_size) + 1 if tokens else 0
+    return ceil_div(tokens - 1, block_size) + 1
 
 
 def plan_summaries(
-    summaries: Summaries, k: Tensor, lengths: Tensor, starts: Tensor | None,
-    page_table: Tensor | None, k_factor: float, k_scales: Tensor | None, new_tokens: int,
-    device: Device,
+    summaries: Summaries, covered: Tensor | None, k: Tensor, lengths: Tensor,
+    starts: Tensor | None, page_table: Tensor | None, k_factor: float, k_scales: Tensor | None,
+    new_tokens: int, device: Device,
 ) -> Launch:  # fmt: skip
     data, capacity = summaries.data, capacity_of(k, page_table)
     # A block that is larger than the cache holds no more tokens, and would take more steps.
     block_size = min(summaries.block_size, power_of_two(capacity))
     batch, key_heads, blocks, _, size = data.shape
-    touched = min(blocks, blocks_touched(new_tokens, block_size))
+    touched = min(blocks, blocks_touched(max(new_tokens, 1), block_size))
     pages, page_size = pages_of(k, page_table)
     keys_per_step = min(power_of_two(block_size), 8192 // size_class(size))
     shape = Shape(size, block_size, page_size, keys_per_step, device.has_dependent_launch)
     args = (
         cache_view(k, device), view(data[:, :, :, 0]),
-        None if summaries.is_pooled else view(data[:, :, :, 1]), table(lengths), table(starts),
-        pages, scale_of(k, k_factor, k_scales), capacity, key_heads, touched, blocks,
+        None if summaries.is_pooled else view(data[:, :, :, 1]),
+        *map(table, (covered, lengths, starts)),
+        pages, scale_of(k, k_factor, k_scales), capacity, key_heads, touched,
     )  # fmt: skip
     return Launch(summarize, batch * touched * key_heads, (*args, shape), early_start(shape.early))

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparse_attn.core.block_lists import NO_CHOICE
 from sparse_attn.core.device import Device
 from sparse_attn.core.launch import Launch, ceil_div, early_start, power_of_two, take_turn
-from sparse_attn.core.softmax import HIDDEN
 from sparse_attn.core.views import disguise, reveal, table
 from sparse_attn.selection.scores import live_blocks
 from sparse_attn.selection.summaries import blocks_touched
@@ -16,6 +16,7 @@ from sparse_attn.selection.summaries import blocks_touched
 WHOLE = tl.constexpr(1_000_000)  # a share is held in millionths, so that a tenth of 30 is 3
 LEAST_HELD, MOST_HELD = 512, 8192  # scores in one program's registers
 BIN_BITS, BINS = tl.constexpr(5), tl.constexpr(32)  # a bin for each thread of a warp
+NAN_RANK = tl.constexpr(2**32 - 2)  # above every score's, so that the block is not passed over
 
 
 class Budget(NamedTuple):
@@ -57,9 +58,9 @@ def ranks(row, first, HELD: tl.constexpr):
     """Unsigned integers in the order of the scores. A forced block's is the top, a dead one's 0."""
     numbers = first + tl.arange(0, HELD)
     scores = tl.load(row.scores + numbers, mask=numbers < row.live, other=0.0).to(tl.float32)
-    scores = tl.where(scores == scores, scores + 0.0, HIDDEN)  # adding 0 turns -0 into 0
-    bits = scores.to(tl.int32, bitcast=True)
+    bits = (scores + 0.0).to(tl.int32, bitcast=True)  # adding 0 turns -0 into 0
     ordered = bits ^ (bits >> 31 | -(2**31))  # flip the sign; of a negative number, every bit
+    ordered = tl.where(scores == scores, ordered, NAN_RANK - 2**32)
     is_free = (numbers >= row.free_first) & (numbers < row.free_end)
     ordered = tl.where(numbers < row.live, tl.where(is_free, ordered, -1), 0)
     return ordered.to(tl.uint32, bitcast=True)
@@ -115,7 +116,7 @@ def keep_best(
     batch, key_head = tl.program_id(0) // key_heads, tl.program_id(0) % key_heads
     own_list = lists + tl.program_id(0).to(tl.int64) * width
     take_turn(EARLY)
-    live, length = live_blocks(lengths, starts, batch, blocks, BLOCK_SIZE)
+    live, _, length, is_bad = live_blocks(lengths, starts, batch, blocks, BLOCK_SIZE)
     wanted, free_first, free_end = allowance(budget, live, length, BLOCK_SIZE)
     row = Row(scores + tl.program_id(0).to(tl.int64) * blocks, live, free_first, free_end)
     held = ranks(row, 0, HELD)
@@ -129,15 +130,16 @@ def keep_best(
         before = tl.cumsum(marks, 0) - marks  # two running counts in one integer
         slots = listed + (before & 0xFFFF) + tl.minimum(before >> 16, room)
         is_kept = (held > threshold) | ((held == threshold) & (before >> 16 < room))
-        tl.store(own_list + slots, first + tl.arange(0, HELD), mask=is_kept)
+        numbers = tl.where(held == NAN_RANK, NO_CHOICE, first + tl.arange(0, HELD))
+        tl.store(own_list + slots, numbers, mask=is_kept)
         if first + HELD < live:
             totals = tl.sum(marks, 0)
             ties = tl.minimum(totals >> 16, room)
             listed, room = listed + (totals & 0xFFFF) + ties, room - ties
     for first in range(wanted, width, HELD):
         slots = first + tl.arange(0, HELD)
-        tl.store(own_list + slots, -1, mask=slots < width)
-    tl.store(counts + batch, wanted, mask=key_head == 0)
+        tl.store(own_list + slots, tl.where(is_bad, NO_CHOICE, -1), mask=slots < width)
+    tl.store(counts + batch, tl.where(is_bad, -1, wanted), mask=key_head == 0)
 
 
 def plan_top(

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from sparse_attn.core import checks
+from sparse_attn.core.autocast import in_one_dtype
 from sparse_attn.core.backends import chosen, require_kernels
 from sparse_attn.core.checks import Triple
 from sparse_attn.tile import operators
@@ -35,7 +36,8 @@ def sliding_tile_attention(
     ``i`` sees ``w = min(window, n)`` tiles from ``clamp(i - w // 2, 0, n - w)``. A text query,
     padding too, sees the whole video. Every query sees the valid text.
 
-    Gradients flow from the output and the lse to q, k and v.
+    Gradients flow from the output and the lse to q, k and v. In a tensor, a window below 1 gives
+    its head NaN, and a text length out of range its batch row.
 
     Args:
         q: ``[B, S, Hq, D]``. Query head ``h`` reads key head ``h // (Hq // Hk)``.
@@ -63,6 +65,7 @@ def sliding_tile_attention(
     """
     checks.option("return_lse", return_lse, (False, True))
     checks.option("deterministic", deterministic, (False, True))
+    q, k, v = in_one_dtype(q, k, v)
     call = checked_call(q, k, v, canvas, tile, window_tiles, text_lengths, order, layout, scale)
     if chosen.name == "torch":
         check_values(call)

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from sparse_attn.core import launch
+from sparse_attn.core.bad_rows import plan_bad_rows
 from sparse_attn.core.checks import Triple
 from sparse_attn.core.device import describe
 from sparse_attn.core.gradients import wide_rows
 from sparse_attn.hopper.support import backward_backend
 from sparse_attn.tile.arguments import check_values, heads_first
 from sparse_attn.tile.call import Call
-from sparse_attn.tile.plan import plan, plan_backward
+from sparse_attn.tile.plan import device_ranges, plan, plan_backward
 
 CALL_SCHEMA = (  # what `flatten` gives
     "str layout, Tensor q, Tensor k, Tensor v, Tensor? window_table, Tensor? length_table, "
@@ -73,7 +74,8 @@ def forward(backend: str, deterministic: bool, layout: str, *fields: Any) -> tup
     out, lse = allocate(fields[0], fields[2])
     if out.numel():
         results = heads_first(out, layout), heads_first(lse, layout)
-        launch.run([plan(call, *results, describe(out.device), backend)], out.device)
+        attend = plan(call, *results, describe(out.device), backend)
+        launch.run([attend, *plan_bad_rows(results, device_ranges(call))], out.device)
     return out, lse
 
 

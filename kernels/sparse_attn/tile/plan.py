@@ -8,6 +8,7 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sparse_attn.core import tma
+from sparse_attn.core.bad_rows import Range
 from sparse_attn.core.checks import Triple
 from sparse_attn.core.configs import Configs
 from sparse_attn.core.device import Device
@@ -32,6 +33,15 @@ def plan(call: Call, out: torch.Tensor, lse: torch.Tensor, device: Device, backe
     if support.takes(call.q, call.k, call.v, device, backend, lacking, fills_half(call)):
         return plan_hopper(call, out, lse, device)
     return plan_portable(call, out, lse, device)
+
+
+def device_ranges(call: Call) -> list[Range]:
+    """The text lengths and the windows, if only the device knows them."""
+    lengths, windows = call.text_lengths, call.windows
+    ranges = [] if isinstance(lengths, int) else [Range(lengths[:, None], 0, call.text)]
+    if isinstance(windows, torch.Tensor):
+        ranges += [Range(sizes, 1, None) for sizes in windows.unbind(1)]
+    return ranges
 
 
 def fills_half(call: Call) -> bool:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sparse_attn.core.launch import ceil_div
-from sparse_attn.core.reference import CHUNK, masked_attention, result_dtypes
+from sparse_attn.core.reference import CHUNK, masked_attention, nan_where, result_dtypes
 from sparse_attn.tile.call import Call
 from sparse_attn.tile.order import tile_coordinates, to_tiles
 
@@ -47,4 +47,7 @@ def tile_reference(call: Call, queries: Tensor | None = None) -> tuple[Tensor, T
             visible = window_mask(call, tiles, head, queries[rows]) & exists
             q, k, v = call.q[:, head, queries[rows]], call.k[:, key_head], call.v[:, key_head]
             out[:, head, rows], lse[:, head, rows] = masked_attention(q, k, v, visible, call.scale)
-    return out, lse
+    is_bad = ((valid < 0) | (valid > call.text))[:, None]
+    if isinstance(call.windows, Tensor):
+        is_bad = is_bad | (call.windows < 1).any(1)
+    return nan_where(is_bad, out), nan_where(is_bad, lse)

@@ -1,0 +1,86 @@
+"""A list is a set: of the entries that name one block, only the first counts.
+
+Each program settles this for its own entries, before its loop. A list in rising order, as
+selection makes them, has no repeats, and one pass shows that. In any other, each entry is compared
+with all those before it.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from sparse_attn.core.numerics import any_of
+from sparse_attn.core.views import entry, reveal
+
+PASS = tl.constexpr(512)  # entries that are tested for their order at once
+OWN, EARLIER = tl.constexpr(32), tl.constexpr(64)  # entries that are compared at once
+
+
+class Lists(NamedTuple):
+    blocks: Any  # a [batch, key head, width] Table, or None for every block
+    counts: Any  # a [batch] Table of how many entries to read, or None for all
+    width: int  # disguised
+    spare: Any  # room for the lists without their repeats; None if they are known to have none
+
+
+class List(NamedTuple):
+    """One key head's list, as one program reads it."""
+
+    address: tl.tensor
+    stride: tl.tensor
+    end: tl.tensor  # of the program's own entries
+
+
+@triton.jit
+def read_entries(own, slots):
+    """-1 for a slot past the end."""
+    return tl.load(own.address + slots.to(tl.int64) * own.stride, mask=slots < own.end, other=-1)
+
+
+@triton.jit
+def is_rising(own):
+    """Whether each block is above the entry before it. Padding may follow the last."""
+    falls = tl.full([PASS], False, tl.int1)
+    for first in range(0, own.end - 1, PASS):
+        slots = first + tl.arange(0, PASS)
+        before, after = read_entries(own, slots), read_entries(own, slots + 1)
+        falls |= (after >= 0) & ((before < 0) | (before >= after))
+    return not any_of(falls)
+
+
+@triton.jit
+def copy_without_repeats(own, first, copy):
+    """Copy the entries from `first` on, with -1 for each repeat. Gives whether there was one."""
+    found = tl.full([OWN], False, tl.int1)
+    for chunk in range(first, own.end, OWN):
+        slots = chunk + tl.arange(0, OWN)
+        numbers = read_entries(own, slots)
+        matches = tl.full([OWN, EARLIER], False, tl.int1)
+        for other in range(0, tl.minimum(chunk + OWN, own.end), EARLIER):
+            earlier = other + tl.arange(0, EARLIER)[None, :]
+            matches |= (read_entries(own, earlier) == numbers[:, None]) & (earlier < slots[:, None])
+        is_repeat = (tl.max(matches.to(tl.int32), 1) > 0) & (numbers >= 0)
+        tl.store(copy + slots, tl.where(is_repeat, -1, numbers), mask=slots < own.end)
+        found |= is_repeat
+    return any_of(found)
+
+
+@triton.jit
+def own_list(lists, batch, key_head, key_heads, first, end):
+    """The list in which a program reads its entries, `first` to `end`. None is every block."""
+    if lists.blocks is None:
+        return None
+    else:
+        address = entry(lists.blocks, (batch, key_head))
+        stride = tl.cast(reveal(lists.blocks.strides[2]), tl.int64)
+        if lists.spare is not None:
+            own = List(address, stride, end)
+            if not is_rising(own):
+                copy = lists.spare + (batch.to(tl.int64) * key_heads + key_head) * reveal(
+                    lists.width
+                )
+                if copy_without_repeats(own, first, copy):
+                    tl.debug_barrier()  # each warp reads what the others have written
+                    address, stride = copy, tl.cast(1, tl.int64)
+        return List(address, stride, end)
