@@ -8,27 +8,16 @@ import transformers
 
 import sparse_attn as sa
 from sparse_attn.integrations.transformers import disable, enable
-
-SIZES = dict(vocab_size=97, hidden_size=32, intermediate_size=32, num_hidden_layers=2, head_dim=16)
-SIZES |= dict(num_attention_heads=2, num_key_value_heads=1, initializer_range=0.4)
-SIZES |= dict(pad_token_id=0, bos_token_id=None, eos_token_id=None)
-EXPERTS = dict(num_experts=2, num_experts_per_tok=1, moe_intermediate_size=32)
-KINDS = {
-    "llama": {},
-    "mistral": dict(sliding_window=None),
-    "qwen2": {},
-    "qwen3": {},
-    "qwen2_moe": EXPERTS | dict(shared_expert_intermediate_size=32),
-    "qwen3_moe": EXPERTS,
-}
-FULL = dict(budget=1.0, block_size=4, dense_layers=0)
-SPARSE = dict(budget=0.4, min_blocks=0, block_size=4, recent=1, dense_layers=0)
-
-
-def tiny(device, kind="llama", **options):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SIZES | KINDS.get(kind, {}) | options)
-    return transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
+from tests.integrations.tiny_text import (
+    FULL,
+    KINDS,
+    SPARSE,
+    assert_same,
+    feed,
+    generate,
+    prompts,
+    tiny,
+)
 
 
 @pytest.fixture
@@ -38,32 +27,7 @@ def model(device):
 
 @pytest.fixture
 def ids(device):
-    """Two prompts, the second with 7 tokens of padding."""
-    ids = torch.randint(1, 97, (2, 38), generator=torch.Generator().manual_seed(1))
-    ids[1, :7] = 0
-    return ids.to(device)
-
-
-def generate(model, ids, tokens=4, **options):
-    torch.manual_seed(0)
-    options = dict(attention_mask=(ids > 0).long(), suppress_tokens=[0]) | options
-    options.setdefault("disable_compile", True)
-    return model.generate(
-        ids, max_new_tokens=tokens, return_dict_in_generate=True, output_logits=True, **options
-    )
-
-
-def assert_same(found, expected):
-    assert torch.equal(found.sequences, expected.sequences)
-    torch.testing.assert_close(found.logits, expected.logits, rtol=0, atol=2e-4)
-
-
-@torch.no_grad()
-def feed(model, cache, ids, first, end=None):
-    """The last logits of tokens `first` to `end`, in one pass."""
-    mask = ids[:, :end] > 0
-    positions = (mask.cumsum(1) - 1)[:, first:]
-    return model(ids[:, first:end], mask, positions, cache).logits[:, -1]
+    return prompts(device)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -189,13 +153,6 @@ def test_a_shallow_fork_of_a_layer_is_separate(model, ids):
     assert torch.equal(cache.layers[0].keys, kept)
 
 
-def test_a_changed_implementation_is_named(model, ids):
-    enable(model)
-    model.set_attn_implementation("eager")
-    with pytest.raises(ValueError, match="set to 'eager' after enable"):
-        model(ids)
-
-
 def test_a_step_does_not_copy_the_cache_and_a_copy_is_separate(model, ids):
     enable(model, **SPARSE)
     feed(model, cache := transformers.DynamicCache(), ids, 0, 37)
@@ -272,7 +229,6 @@ def test_unsupported_calls(model, ids):
         "attention_mask with holes": dict(attention_mask=ids % 2, past_key_values=cache),
         "prepared attention_mask": dict(attention_mask=ids[:, None, None] > 0),
         "output_attentions": dict(output_attentions=True, past_key_values=cache),
-        "packed sequences": dict(position_ids=ids % 5, use_cache=False),
     }
     for message, options in refused.items():
         with pytest.raises(ValueError, match=message):

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -32,8 +33,10 @@ class Follower(CacheLayerMixin):
     keys: Any
     summaries: Summaries | None = None
     summarized: Tensor | None = None  # the tensor of keys that they describe
-    starts: Any = None  # that their blocks are counted from
     is_ahead = False  # of them, by an update
+    is_stale = False  # whether keys that they describe may have changed
+    version: int | None = None  # PyTorch's count of in-place writes to the keys, after our last
+    is_continuable: Tensor | bool = True  # False if the keys are those of packed documents
     pending: tuple[dict[str, Tensor], ...] = ()  # the inputs of tokens that await rectification
     pending_end = 0  # the cache's length after the last of those
 
@@ -42,10 +45,19 @@ class Follower(CacheLayerMixin):
         return self.keys
 
     def note_update(self) -> None:
-        """Two updates in a row mean that the first one's tokens were never summarised."""
-        if self.is_ahead:
-            self.summarized = None
+        """Before a write: notice an update that was never summarised, or an edit in place."""
+        self.is_stale = self.is_stale or self.is_ahead or self._was_edited()
         self.is_ahead = True
+
+    def _was_edited(self) -> bool:
+        if self.summarized is None or torch.compiler.is_compiling():
+            return False
+        return self.summarized.is_inference() or self.summarized._version != self.version
+
+    def note_version(self) -> None:
+        """After our own writes. An inference tensor keeps no count, and so is never trusted."""
+        if self.summarized is not None and not torch.compiler.is_compiling():
+            self.version = None if self.summarized.is_inference() else self.summarized._version
 
     def summarize(self, settings: Settings, starts: Tensor, ends: Tensor, tokens: int) -> Summaries:
         """The summaries, with the last `tokens` in them. Any other change makes them start over."""
@@ -55,22 +67,25 @@ class Follower(CacheLayerMixin):
             or self.summarized is not keys
             or summaries.block_size != settings.block_size
             or summaries.data.shape[3] != PARTS[settings.method]
-            # A compiled step cannot look. `generate` runs its first pass without compiling it.
-            or not (torch.compiler.is_compiling() or torch.equal(starts, self.starts))
         ):
-            return self._start_over(settings, starts, ends)
-        update_summaries(summaries, keys.transpose(1, 2), ends, new_tokens=tokens, starts=starts)
+            summaries = self._start_over(settings, starts, ends)
+        else:
+            new = keys.shape[2] if self.is_stale else tokens
+            update_summaries(summaries, keys.transpose(1, 2), ends, new_tokens=new, starts=starts)
+        self.is_stale = False
+        self.note_version()
         return summaries
 
     @torch.compiler.disable  # a CUDA graph would own the new tensor, and overwrite it
     def _start_over(self, settings: Settings, starts: Tensor, ends: Tensor) -> Summaries:
-        self.summarized, self.starts = self.all_keys(), starts.clone()
+        self.summarized = self.all_keys()
         self.summaries = summarize_blocks(
             self.summarized.detach().transpose(1, 2), ends,
             block_size=settings.block_size, method=settings.method, starts=starts,
         )  # fmt: skip
         if isinstance(self, StaticLayer):
-            torch._dynamo.mark_static_address(self.summaries.data)
+            for written in (self.summaries.data, self.summaries.covered):
+                torch._dynamo.mark_static_address(written)  # or the step cannot be a CUDA graph
         return self.summaries
 
     def _rearrange(self, change: Callable[[Tensor], Tensor]) -> None:
@@ -97,10 +112,14 @@ class Follower(CacheLayerMixin):
 
     def reset(self) -> None:
         super().reset()
-        self.pending = ()
+        self.pending, self.is_continuable = (), True
 
 
 class FixedLayer(Follower, StaticLayer):
+    def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
+        with _counting_writes():
+            super().lazy_initialization(*args, **kwargs)
+
     def update(self, *args: Any, **kwargs: Any) -> Any:
         self.note_update()
         return super().update(*args, **kwargs)
@@ -114,6 +133,7 @@ class GrowingLayer(Follower, DynamicLayer):
 
     values: Any
     buffers: tuple[Tensor, ...] = ()
+    written = 0  # tokens in the buffers. A caller may hold a view of them, even after a crop
 
     def all_keys(self) -> Tensor:
         return self.buffers[0] if self._has_room(0) else self.keys
@@ -121,9 +141,7 @@ class GrowingLayer(Follower, DynamicLayer):
     def _has_room(self, tokens: int) -> bool:
         """False too if anything has replaced the keys or the values with another tensor."""
         return bool(self.buffers) and all(
-            x.is_set_to(buffer[:, :, : x.shape[-2]])
-            and x.shape[-2] + tokens <= buffer.shape[2]
-            and (torch.is_inference_mode_enabled() or not buffer.is_inference())
+            x.is_set_to(buffer[:, :, : x.shape[-2]]) and x.shape[-2] + tokens <= buffer.shape[2]
             for x, buffer in zip((self.keys, self.values), self.buffers)
         )
 
@@ -138,16 +156,18 @@ class GrowingLayer(Follower, DynamicLayer):
         if length and len(keys) != len(self.keys):
             raise ValueError(f"the cache has {len(self.keys)} batch rows, and got {len(keys)}")
         end = length + tokens
-        if not (length and self._has_room(tokens)):
+        if not (0 < length == self.written and self._has_room(tokens)):
             room = end + max(SPARE, end // 8)
-            self.buffers = tuple(
-                x.new_empty((*x.shape[:2], room, x.shape[3])) for x in (keys, values)
-            )
+            with _counting_writes():
+                self.buffers = tuple(
+                    x.new_empty((*x.shape[:2], room, x.shape[3])) for x in (keys, values)
+                )
             for buffer, old in zip(self.buffers, (self.keys, self.values) if length else ()):
                 buffer[:, :, :length] = old
         for buffer, new in zip(self.buffers, (keys, values)):
             buffer[:, :, length:end] = new
         self.keys, self.values = (buffer[:, :, :end] for buffer in self.buffers)
+        self.written = end
         return self.keys, self.values
 
     def __copy__(self) -> "GrowingLayer":
@@ -156,10 +176,16 @@ class GrowingLayer(Follower, DynamicLayer):
 
     def rewind(self, tokens: int) -> None:
         self.keys, self.values = (x[:, :, :-tokens] for x in (self.keys, self.values))
+        self.written -= tokens
 
     def reset(self) -> None:
         super().reset()
         self.buffers, self.summaries, self.summarized = (), None, None
+
+
+def _counting_writes() -> AbstractContextManager[Any]:
+    """A tensor that is made here counts its in-place writes, even under `inference_mode`."""
+    return nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False)
 
 
 def find_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
