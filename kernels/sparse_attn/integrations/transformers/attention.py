@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparse_attn.decoding.api import attend as attend_listed
 from sparse_attn.decoding.api import decode
+from sparse_attn.decoding.arguments import checked_call
 from sparse_attn.dense.api import attention
 from sparse_attn.integrations.transformers.packing import Documents
 from sparse_attn.integrations.transformers.refusals import check_options
@@ -56,8 +58,8 @@ def attend(
                 q, summaries, ends, settings.budget, min_blocks=settings.min_blocks,
                 first=settings.first, recent=settings.recent, **shared,
             )  # fmt: skip
-            shared |= {"block_size": settings.block_size, "block_counts": counts}
-            return decode(q, k, v, ends, blocks, **shared)
+            call = checked_call(q, k, v, ends, blocks, block_counts=counts, **shared)
+            return attend_listed(call._replace(is_distinct=True))[0]
 
     is_short = tokens == 1 or (tokens <= FEW_TOKENS and k.shape[1] >= LONG_CACHE)
     if is_short and not (training["dropout_p"] or torch.is_grad_enabled()):

@@ -11,13 +11,13 @@ from sparse_attn.integrations.transformers.hooks import hand_over, prepare
 from sparse_attn.integrations.transformers.layers import Settings
 from sparse_attn.integrations.transformers.rectification import rectify
 from sparse_attn.integrations.transformers.refusals import check_config
-from sparse_attn.selection.arguments import plain_budget
+from sparse_attn.selection.arguments import MIN_BLOCKS, plain_budget
 from sparse_attn.selection.summaries import PARTS
 
 OLDEST = (5, 17)
 DEFAULTS = Settings(
-    budget=0.1, min_blocks=16, block_size=64, method="minmax", first=1, recent=2, dense_layers=2,
-    rectify_every=None,
+    budget=0.1, min_blocks=MIN_BLOCKS, block_size=64, method="minmax", first=1, recent=2,
+    dense_layers=2, rectify_every=None,
 )  # fmt: skip
 
 
@@ -30,7 +30,7 @@ def enable(
     model: Any,
     *,
     budget: int | float = DEFAULTS.budget,
-    min_blocks: int = DEFAULTS.min_blocks,
+    min_blocks: int | None = None,
     block_size: int = DEFAULTS.block_size,
     method: str = DEFAULTS.method,
     first: int = DEFAULTS.first,
@@ -48,7 +48,8 @@ def enable(
     Args:
         model: A Llama, Mistral, Qwen2 or Qwen3 model.
         budget: An int count of blocks, or a float share of each row's.
-        min_blocks: Raises the budget to at least so many blocks.
+        min_blocks: Raises the budget to at least so many blocks. The default is 16 for a share,
+            and leaves a count as it is.
         block_size: Tokens in a block.
         method: ``"minmax"`` or ``"pooled"``, as in :func:`sparse_attn.summarize_blocks`.
         first: So many blocks at the start of a row are always kept.
