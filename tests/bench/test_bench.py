@@ -1,7 +1,9 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
+import triton
 
 import sparse_attn as sa
 from sparse_attn.bench import __main__ as command
@@ -13,6 +15,7 @@ from sparse_attn.bench import (
     dense,
     generation,
     ragged,
+    releases,
     report,
     sizes,
     steps,
@@ -193,9 +196,17 @@ def test_a_run_prints_and_writes_its_report(tmp_path, capsys, monkeypatch):
     small = [SMALL_DECODE, SMALL_DECODE, SMALL_DECODE, SMALL_VIDEO, SMALL_DENSE, SMALL_DENSE]
     small += [SMALL_MODEL, SMALL_VIDEO, SMALL_BLOCK, SMALL_RAGGED, SMALL_DECODE]
     small += [sizes.CASES["decode-long"]._replace(cases={"small": SMALL_DECODE})]
+    small += [releases.Case(SMALL_DENSE, True)]
     for (suite, (_, measure)), case in zip(dict(command.SUITES).items(), small, strict=True):
         monkeypatch.setitem(command.SUITES, suite, ({"small": case}, measure))
-    command.main(["--json", str(tmp_path / "report.json"), "--skip", "flashinfer", "compiled"])
+    options = [
+        "--tritons",
+        str(Path(triton.__file__).parents[1]),
+        "--skip",
+        "flashinfer",
+        "compiled",
+    ]
+    command.main(["--json", str(tmp_path / "report.json"), *options])
     found, printed = json.loads((tmp_path / "report.json").read_text()), capsys.readouterr().out
     assert found["format"] == 1
     for suite in command.SUITES:

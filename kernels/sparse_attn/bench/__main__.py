@@ -2,6 +2,7 @@
 
 import argparse
 import datetime
+import functools
 import json
 import os
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from sparse_attn.bench import (
     generation,
     host,
     ragged,
+    releases,
     report,
     sizes,
     steps,
@@ -40,6 +42,7 @@ SUITES: dict[str, tuple[Any, Any]] = {
     "ragged": (ragged.CASES, ragged.measure),
     "host": (host.CASES, host.measure),
     "sizes": (sizes.CASES, sizes.measure),
+    "releases": (releases.CASES, releases.measure),
 }
 
 
@@ -50,6 +53,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--only", nargs="+", choices=names, default=list(SUITES), help="suites or cases to run")
     add("--skip", nargs="+", default=[], metavar="WORD", help="leave out kernels with this word")
+    add(
+        "--tritons", nargs="+", type=Path, default=[], metavar="FOLDER",
+        help="other releases of Triton for the suite `releases`, each from `pip install --target`",
+    )  # fmt: skip
     add("--json", type=Path, default=default, help="where to write (default: bench-TIME.json)")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--overwrite", action="store_true", help="replace that file if it exists")
@@ -57,6 +64,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     options = parser.parse_args(argv)
     if options.json.is_dir() or not os.access(options.json.parent, os.W_OK):
         parser.error(f"--json must be a file in a folder that can be written, got {options.json}")
+    for folder in options.tritons:
+        if not (folder / "triton").is_dir():
+            parser.error(f"--tritons must name folders that hold a package triton, got {folder}")
     if options.update:
         try:
             stored = report.read(options.json)
@@ -79,6 +89,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(", ".join(f"{key} {value}" for key, value in machine.items()))
     partial = Path(f"{options.json}.{os.getpid()}.partial")  # outlives a rival's crash
     for suite, (cases, measure) in SUITES.items():
+        if suite == "releases":
+            if not options.tritons:
+                continue
+            measure = functools.partial(measure, folders=options.tritons)
         for name in (name for name in cases if {suite, name} & set(options.only)):
             try:
                 found[suite][name] = measure(cases[name], options.skip)

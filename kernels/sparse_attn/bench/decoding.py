@@ -71,6 +71,13 @@ class Workload:
         )
         return other
 
+    def shuffled(self) -> "Workload":
+        """The same blocks, in an order that makes the kernel look for repeats."""
+        other = copy.copy(self)
+        order = torch.randperm(self.case.blocks, generator=torch.Generator().manual_seed(0))
+        other.lists = [each[..., order.to(each.device)] for each in self.lists]
+        return other
+
     def rotation(self, **options: Any) -> list[Run]:
         """One call of `decode` for each list."""
         options["block_size"] = self.case.block_size
@@ -137,6 +144,7 @@ def measure(case: Case, skip: Collection[str] = ()) -> dict[str, Any]:
         "sparse_attn": lambda: enter_ours(work),
         "sparse_attn, heads first": lambda: enter_ours(work.heads_first()),
         "sparse_attn, biased": lambda: enter_ours(work, block_bias=work.bias),
+        "sparse_attn, any order": lambda: enter_ours(work.shuffled()),
         "FlashInfer": lambda: enter_flashinfer(work),
         **dense_entrants(work),
     }

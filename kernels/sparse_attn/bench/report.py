@@ -23,6 +23,7 @@ HEADERS = {
     "step": ["case", "kernel", "µs", "× dense SDPA's speed", "error"],
     "ragged": ["case", "kernel", "µs", "× the even batch", "error"],
     "host": ["case", "kernel", "µs", "× FlashInfer's time", "error"],
+    "releases": ["case", "kernel", "ms", "× the first's time", "error"],
     "sizes": ["case", "size", "µs", "TB/s or TFLOP/s", "error"],
     "generate": ["case", "model", "ms a token", "tokens a second"],
     "block": ["case", "attention", "ms", "× the stock block's speed"],
@@ -95,6 +96,9 @@ def rows(suite: str, name: str, case: dict[str, Any]) -> list[list[str]]:
         if suite == "sizes":
             kernel = kernel.removeprefix("sparse_attn, ")
             cells = [f"{time:.1f}", f"{result.get('bytes', result.get('flops')) / time / 1e6:.3g}"]
+        elif suite == "releases":
+            first = next(iter(kernels.values()))["microseconds"]
+            cells = [f"{time / 1000:.2f}", f"{time / first:.3f}"]
         elif suite in YARDSTICKS:
             ratio = time / kernels.get(YARDSTICKS[suite], {}).get("microseconds", math.nan)
             ratio = 1 / ratio if suite == "step" else ratio
