@@ -103,8 +103,8 @@ def attend_splits(
     first, end, listed = own_steps(lists, tile.batch, row, split, splits, SHAPE)
     queries, gain = load_queries(q, k_scale, tile, SHAPE)
     entries = own_entries(lists, listed, tile, key_heads, first, end, SHAPE)
-    numbers = block_numbers(entries, first, SHAPE)
-    upcoming = block_numbers(entries, first + 1, SHAPE)
+    numbers = block_numbers(lists, entries, first, SHAPE)
+    upcoming = block_numbers(lists, entries, first + 1, SHAPE)
     next_firsts, next_page = find_runs(numbers, pages, tile, row, first, SHAPE)
     is_bad = tl.full(next_firsts.shape, False, tl.int1)
 
@@ -112,7 +112,7 @@ def attend_splits(
     for step in range(first, end):  # no branch in here, so Triton can load steps ahead
         firsts, page = next_firsts, next_page
         next_firsts, next_page = find_runs(upcoming, pages, tile, row, step + 1, SHAPE)
-        upcoming = block_numbers(entries, step + 2, SHAPE)
+        upcoming = block_numbers(lists, entries, step + 2, SHAPE)
         is_bad |= bad_runs(firsts, page, pages, row, SHAPE)
         tokens, live, plane, slot = gather_tokens(firsts, page, pages, row, band, SHAPE)
         keys = load_runs(k, plane, tile.key_head, slot, live, SHAPE.key_size, SHAPE)

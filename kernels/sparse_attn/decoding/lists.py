@@ -13,7 +13,7 @@ import triton.language as tl
 from sparse_attn.core.numerics import any_of
 from sparse_attn.core.views import entry, reveal
 
-PASS = tl.constexpr(512)  # entries that are tested for their order at once
+PASS = tl.constexpr(256)  # entries that are tested for their order at once
 OWN, EARLIER = tl.constexpr(32), tl.constexpr(64)  # entries that are compared at once
 
 
@@ -39,13 +39,18 @@ def read_entries(own, slots):
 
 
 @triton.jit
+def out_of_order(own, first):
+    """[PASS]: whether each block fails to be above the entry before it. Padding may follow it."""
+    slots = first + tl.arange(0, PASS)
+    before, after = read_entries(own, slots), read_entries(own, slots + 1)
+    return (after >= 0) & ((before < 0) | (before >= after))
+
+
+@triton.jit
 def is_rising(own):
-    """Whether each block is above the entry before it. Padding may follow the last."""
-    falls = tl.full([PASS], False, tl.int1)
-    for first in range(0, own.end - 1, PASS):
-        slots = first + tl.arange(0, PASS)
-        before, after = read_entries(own, slots), read_entries(own, slots + 1)
-        falls |= (after >= 0) & ((before < 0) | (before >= after))
+    falls = out_of_order(own, 0)  # outside the loop, so that its loads overlap those before them
+    for first in range(PASS, own.end - 1, PASS):
+        falls |= out_of_order(own, first)
     return not any_of(falls)
 
 
@@ -68,19 +73,14 @@ def copy_without_repeats(own, first, copy):
 
 @triton.jit
 def own_list(lists, batch, key_head, key_heads, first, end):
-    """The list in which a program reads its entries, `first` to `end`. None is every block."""
-    if lists.blocks is None:
-        return None
-    else:
-        address = entry(lists.blocks, (batch, key_head))
-        stride = tl.cast(reveal(lists.blocks.strides[2]), tl.int64)
-        if lists.spare is not None:
-            own = List(address, stride, end)
-            if not is_rising(own):
-                copy = lists.spare + (batch.to(tl.int64) * key_heads + key_head) * reveal(
-                    lists.width
-                )
-                if copy_without_repeats(own, first, copy):
-                    tl.debug_barrier()  # each warp reads what the others have written
-                    address, stride = copy, tl.cast(1, tl.int64)
-        return List(address, stride, end)
+    """The list in which a program reads its entries, from `first` to `end`."""
+    address = entry(lists.blocks, (batch, key_head))
+    stride = tl.cast(reveal(lists.blocks.strides[2]), tl.int64)
+    if lists.spare is not None:
+        own = List(address, stride, end)
+        if not is_rising(own):
+            copy = lists.spare + (batch.to(tl.int64) * key_heads + key_head) * reveal(lists.width)
+            if copy_without_repeats(own, first, copy):
+                tl.debug_barrier()  # each warp reads what the others have written
+                address, stride = copy, tl.cast(1, tl.int64)
+    return List(address, stride, end)

@@ -148,16 +148,19 @@ def positions(step, SIZE: tl.constexpr, SHAPE: tl.constexpr):
 @triton.jit
 def own_entries(lists, listed, tile, key_heads, first, end, SHAPE: tl.constexpr):
     """The list for the steps from `first` to `end`, with no block in it that came before."""
-    first_entry = first * SHAPE.keys_per_step // SHAPE.block_size
-    end_entry = tl.minimum(tl.cdiv(end * SHAPE.keys_per_step, SHAPE.block_size), listed)
-    return own_list(lists, tile.batch, tile.key_head, key_heads, first_entry, end_entry)
+    if lists.blocks is None:
+        return 0  # nothing will read it
+    else:
+        first_entry = first * SHAPE.keys_per_step // SHAPE.block_size
+        end_entry = tl.minimum(tl.cdiv(end * SHAPE.keys_per_step, SHAPE.block_size), listed)
+        return own_list(lists, tile.batch, tile.key_head, key_heads, first_entry, end_entry)
 
 
 @triton.jit
-def block_numbers(entries, step, SHAPE: tl.constexpr):
+def block_numbers(lists, entries, step, SHAPE: tl.constexpr):
     """The list's entry for each piece of a step; -1 past the program's last."""
     slots = (positions(step, SHAPE.piece, SHAPE) // SHAPE.block_size).to(tl.int32)
-    if entries is None:
+    if lists.blocks is None:
         return slots
     else:
         return read_entries(entries, slots)
