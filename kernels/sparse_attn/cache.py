@@ -9,7 +9,7 @@ from sparse_attn.core import checks
 from sparse_attn.core.autocast import like_cache
 from sparse_attn.core.autograd import tied
 from sparse_attn.core.backends import chosen, require_kernels
-from sparse_attn.core.block_lists import DEFAULT_BLOCK_SIZE, note_block_size
+from sparse_attn.core.block_lists import DEFAULT_BLOCK_SIZE, with_block_size
 from sparse_attn.decoding.api import attend
 from sparse_attn.decoding.append import Append, append
 from sparse_attn.decoding.arguments import check_values, checked_call
@@ -146,8 +146,8 @@ class SparseCache:
     def select(self, q: Tensor, *, scale: float | None = None) -> Selection:
         """The blocks that the queries of the last tokens would attend to."""
         found = select_blocks(q, self.summaries, self._ends, scale=scale, **self._choice)
-        note_block_size(self.summaries.block_size, found.blocks, self.lengths)
-        return found
+        blocks = with_block_size(self.summaries.block_size, found.blocks, self.lengths)
+        return found._replace(blocks=blocks)
 
     def step(
         self,

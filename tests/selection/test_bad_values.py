@@ -37,6 +37,14 @@ def test_the_block_size_travels(cache, size):
         sa.top_blocks(scores + 1, lengths, 4)
 
 
+def test_the_block_size_travels_out_of_a_compiled_call(cache):
+    q, k, _, lengths = cache
+    torch.compiler.reset()
+    select = torch.compile(sa.select_blocks, fullgraph=True, backend="aot_eager")
+    blocks = select(q, sa.summarize_blocks(k, lengths, block_size=32), lengths, 4).blocks
+    assert torch.equal(sa.decode(*cache, blocks), sa.decode(*cache, blocks.clone(), block_size=32))
+
+
 @pytest.mark.parametrize("method", ["minmax", "pooled"])
 def test_stale_summaries_serve_only_while_their_stale_blocks_are_forced(cache, method, monkeypatch):
     q, k, _, lengths = cache

@@ -12,11 +12,14 @@ DEFAULT_BLOCK_SIZE = 64
 NO_CHOICE = tl.constexpr(-0x7FC00000)
 
 
-def note_block_size(block_size: int, x: Any, lengths: Any) -> None:
-    """Let the block size travel with scores or lists, and with the lengths that they are for."""
-    x.block_size = block_size
-    if not torch.compiler.is_compiling():  # which can set an attribute only on its own tensors
+def with_block_size(block_size: int, x: Any, lengths: Any) -> Any:
+    """Scores or lists with their block size as an attribute. The lengths are given it too."""
+    if torch.compiler.is_compiling():  # which sets attributes only on an operator's single result
+        x = x.view_as(x)
+    else:
         lengths.block_size = block_size
+    x.block_size = block_size
+    return x
 
 
 def block_size_of(x: Any, lengths: Any, given: Any) -> int:

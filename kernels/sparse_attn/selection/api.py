@@ -8,7 +8,7 @@ from torch import Tensor
 from sparse_attn.core import checks
 from sparse_attn.core.autograd import tied
 from sparse_attn.core.backends import chosen, require_kernels
-from sparse_attn.core.block_lists import DEFAULT_BLOCK_SIZE, block_size_of, note_block_size
+from sparse_attn.core.block_lists import DEFAULT_BLOCK_SIZE, block_size_of, with_block_size
 from sparse_attn.core.caches import capacity_of, check_cache
 from sparse_attn.core.fp8 import checked_scale
 from sparse_attn.core.launch import ceil_div
@@ -146,8 +146,7 @@ def score_blocks(
         scale: The factor on ``q·k``. The default is ``D ** -0.5``.
     """
     scores = _score(q, summaries, lengths, starts, scale)[0]
-    note_block_size(summaries.block_size, scores, lengths)
-    return scores
+    return with_block_size(summaries.block_size, scores, lengths)
 
 
 def _score(
@@ -213,8 +212,7 @@ def _top(
     engine = _engine("scores", scores)
     blocks, counts = engine.top(scores.detach(), block_size, budget, lengths, starts)
     check_choice(scores, blocks)
-    note_block_size(block_size, blocks, lengths)
-    return blocks, counts
+    return with_block_size(block_size, blocks, lengths), counts
 
 
 def select_blocks(
