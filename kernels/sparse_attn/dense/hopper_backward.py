@@ -14,7 +14,7 @@ from sparse_attn.core.tma import plane_number
 from sparse_attn.dense.walk import find_tile, in_band, keys_seen, queries_seeing
 from sparse_attn.hopper.backward import run_backward
 from sparse_attn.hopper.copies import copy_box
-from sparse_attn.hopper.registers import past
+from sparse_attn.hopper.registers import afresh, past
 
 
 class Work(NamedTuple):
@@ -65,7 +65,8 @@ def mask(scores, key_lanes, query_lanes, walk, step, SHAPE: gl.constexpr):
     query, key = corner_of(walk, step, SHAPE), walk.first_key
     is_clean = in_band(walk.sequence, query, key + SHAPE.own - 1)
     if not (is_clean & in_band(walk.sequence, query + SHAPE.step - 1, key)):
-        into = past(query_lanes, key + key_lanes - walk.sequence.after - query)
+        first = afresh(key - walk.sequence.after - query) + (key_lanes & ~8)
+        into = past(query_lanes, first) - (key_lanes & 8)[:, None]  # that bit is a constant too
         # One unsigned comparison tests both edges of the band.
         meets = into.to(gl.uint32) <= (walk.sequence.after + walk.sequence.before).to(gl.uint32)
         scores = gl.where(meets, scores, HIDDEN)

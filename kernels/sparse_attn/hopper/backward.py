@@ -1,6 +1,6 @@
 """The backward pass as one warp-specialised kernel, which makes five products and not seven.
 
-A program owns 128 keys, 64 for each of two warpgroups, and one warp copies in the queries that see
+A program owns 128 keys, 64 for each of two warpgroups, and two warps copy in the queries that see
 them. dK and dV stay in registers. dQ is added to global memory in whatever order the programs run,
 so its last bits vary. It needs the dlogits of both warpgroups, which they trade through shared
 memory; each takes half of its channels, one step late, so that neither waits for the other.
@@ -30,23 +30,25 @@ from sparse_attn.core.softmax import HIDDEN
 from sparse_attn.core.views import row_starts
 from sparse_attn.hopper import releases, support
 from sparse_attn.hopper.layouts import WIDE, operand_layout, product_layout, row_addresses
+from sparse_attn.hopper.registers import afresh
 from sparse_attn.hopper.ring import PLAIN, Ring, await_free, barriers, make_ring, release, take
 from sparse_attn.hopper.sums import row_number
 
 OWN = gl.constexpr(support.KEYS // 2)  # keys of one warpgroup
 STEP = gl.constexpr(support.BACKWARD_QUERIES)
 STAGES, TRADE_STAGES = gl.constexpr(3), gl.constexpr(2)
+NUMBER_STAGES = gl.constexpr(STAGES.value + 1)  # dQ is one step late
 CONSUMER_REGISTERS, PRODUCER_REGISTERS = gl.constexpr(240), gl.constexpr(24)
 
 
 class Shared(NamedTuple):
     k: Any  # [1, keys, channels]; see `whole`
     v: Any
-    queries: Ring  # whose barriers also guard the same stage of the next four
+    queries: Ring  # whose barriers also guard the next four
     grad_outs: Any
     log_sums: Any
     deltas: Any
-    tokens: Any  # -1 for a query that does not count
+    numbers: Any  # of the queries' rows in the sums; -1 for a query that does not count
     trades: Ring  # dlogits, [keys, queries]
 
 
@@ -63,7 +65,7 @@ def make_shared(dtype: gl.constexpr, SIZE: gl.constexpr):
         gl.allocate_shared_memory(dtype, [STAGES, STEP, SIZE], queries.slots.layout),
         gl.allocate_shared_memory(gl.float32, [STAGES, STEP], PLAIN),
         gl.allocate_shared_memory(gl.float32, [STAGES, STEP], PLAIN),
-        gl.allocate_shared_memory(gl.int32, [STAGES, STEP], PLAIN),
+        gl.allocate_shared_memory(gl.int32, [NUMBER_STAGES, STEP], PLAIN),
         Ring(trades, barriers(TRADE_STAGES, 2), barriers(TRADE_STAGES, 2)),
     )
 
@@ -73,18 +75,18 @@ def produce(
     sources, shared, saved, work, problem, watchers: gl.constexpr, fetch: gl.constexpr,
     rows: gl.constexpr, GROUP: gl.constexpr, SHAPE: gl.constexpr,
 ):  # fmt: skip
-    lanes, done = gl.arange(0, STEP, gl.BlockedLayout([1], [32], [1], [0])), 0
+    lanes, done = gl.arange(0, STEP, gl.BlockedLayout([1], [32], [2], [0])), 0
     for head in range(work.head * GROUP, (work.head + 1) * GROUP):
         walk, steps = watchers(work, problem, head, SHAPE)
         for step in range(steps):
             tokens, live = rows(walk, step, lanes, SHAPE)
-            numbers = row_number(saved, work.batch, head, tokens)
+            numbers = row_number(saved, work.batch, head, tokens).to(gl.int32)  # 2**31: 512 GiB
             log_sum = gl.load(saved.log_sums.data + numbers, mask=live, other=-HIDDEN)
             delta = gl.load(saved.deltas.data + numbers, mask=live, other=0.0)
             stage = await_free(shared.queries, done)
             shared.log_sums.index(stage).store(log_sum)
             shared.deltas.index(stage).store(delta)
-            shared.tokens.index(stage).store(gl.where(live, tokens, -1))
+            shared.numbers.index(done % NUMBER_STAGES).store(gl.where(live, numbers, -1))
             releases.barrier()
             barrier = shared.queries.full.index(stage)
             mbarrier.expect(barrier, 2 * STEP * SHAPE.key_size * 2)
@@ -130,14 +132,23 @@ def start_grad_q(shared, step, SIDE: gl.constexpr):
 
 
 @gluon.jit
-def add_grad_q(grad_q, plane, tokens, SIDE: gl.constexpr):
+def row_numbers(shared, step):
+    """Where a step's dQ goes. That of step -1 goes nowhere."""
+    OF_ROWS: gl.constexpr = gl.SliceLayout(1, fours_layout(shared.k.shape[2] // 2))
+    numbers = shared.numbers.index((step + NUMBER_STAGES) % NUMBER_STAGES).load(OF_ROWS)
+    return gl.where(step >= 0, numbers, -1)
+
+
+@gluon.jit
+def add_grad_q(grad_q, sums, numbers, SIDE: gl.constexpr):
     HALF: gl.constexpr = grad_q.shape[1]
     FOURS: gl.constexpr = fours_layout(HALF)
     grad_q = grad_q.reshape(STEP, HALF // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(STEP, HALF)
-    starts = plane + tokens.to(gl.int64) * (2 * HALF) + SIDE * HALF
-    addresses = starts[:, None] + gl.arange(0, HALF, gl.SliceLayout(0, FOURS))[None, :]
+    starts = sums + numbers.to(gl.int64) * (2 * HALF) + SIDE * HALF
+    channels = gl.arange(0, HALF, gl.SliceLayout(0, FOURS))[None, :]
+    addresses = starts[:, None] + channels % 16 + channels // 16 * 16  # kept apart, as in `past`
     grad_q = gl.convert_layout(grad_q, FOURS, assert_trivial=True)
-    gl.atomic_add(addresses, grad_q, mask=tokens[:, None] >= 0, sem="relaxed")
+    gl.atomic_add(addresses, grad_q, mask=numbers[:, None] >= 0, sem="relaxed")
 
 
 @gluon.jit
@@ -159,7 +170,6 @@ def consume(
     SIZE: gl.constexpr = SHAPE.key_size
     SCORES: gl.constexpr = product_layout(STEP)
     OF_QUERIES: gl.constexpr = gl.SliceLayout(0, SCORES)
-    OF_ROWS: gl.constexpr = gl.SliceLayout(1, fours_layout(SIZE // 2))
     sums, scale = grads[0], scales[0]
     load_keys(shared.k, saved.k, work, columns, SIDE, SHAPE)
     load_keys(shared.v, saved.v, work, columns, SIDE, SHAPE)
@@ -171,9 +181,9 @@ def consume(
     ceiling = gl.where(columns(work, own, SHAPE)[1], 0.0, HIDDEN)[:, None]  # hides unseen keys
     grad_k = gl.full([OWN, SIZE], 0.0, gl.float32, product_layout(SIZE))
     grad_v = gl.full([OWN, SIZE], 0.0, gl.float32, product_layout(SIZE))
-    done, late_plane, late_tokens = 0, sums, gl.full([STEP], -1, gl.int32, OF_ROWS)
-    for head in range(work.head * GROUP, (work.head + 1) * GROUP):
-        walk, steps = watchers(work, problem, head, SHAPE)
+    done = 0
+    for member in range(GROUP):
+        walk, steps = watchers(work, problem, work.head * GROUP + member, SHAPE)
         for step in range(steps):
             queries, stage = take(shared.queries, done), done % STAGES
             grad_out = shared.grad_outs.index(stage)
@@ -190,20 +200,21 @@ def consume(
 
             weights = gl.convert_layout(weights, operand_layout(SIZE))
             grad_logits = gl.convert_layout(grad_logits, operand_layout(SIZE))
+            done, stage = afresh(done), afresh(stage)
+            queries, grad_out = shared.queries.slots.index(stage), shared.grad_outs.index(stage)
             late = start_grad_q(shared, done - 1, SIDE)
             po = warpgroup_mma(weights, grad_out, grad_v, is_async=True)
             sq = warpgroup_mma(grad_logits, queries, grad_k, is_async=True)
+            numbers = row_numbers(shared, done - 1)
             grad_q = warpgroup_mma_wait(2, deps=[late])
             release(shared.trades, done + TRADE_STAGES - 1, done > 0)
-            add_grad_q(grad_q, late_plane, late_tokens, SIDE)
-            late_plane = sums + row_number(saved, work.batch, head, 0) * SIZE
-            late_tokens = shared.tokens.index(stage).load(OF_ROWS)
+            add_grad_q(grad_q, sums, numbers, SIDE)
             grad_v, grad_k, _, _ = warpgroup_mma_wait(0, deps=[po, sq, weights, grad_logits])
             release(shared.queries, done)
             done += 1
 
     grad_q = warpgroup_mma_wait(0, deps=[start_grad_q(shared, done - 1, SIDE)])
-    add_grad_q(grad_q, late_plane, late_tokens, SIDE)
+    add_grad_q(grad_q, sums, row_numbers(shared, done - 1), SIDE)
     write_keys(grads[1], grad_k * scales[1], shared.v, work, columns, SIDE, SHAPE)
     write_keys(grads[2], grad_v, shared.v, work, columns, SIDE, SHAPE)
 
@@ -251,6 +262,6 @@ def run_backward(
             (consume, (common, columns, watchers, mask, GROUP, 1, SHAPE)),
             (produce, (sources, shared, saved, work, problem, watchers, fetch, rows, GROUP, SHAPE)),
         ],
-        [4, 1],
+        [4, 2],  # a thread for each query: with two each, the producer spills
         [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
     )

@@ -71,9 +71,8 @@ def consume(
     job, jobs_done, done = gl.program_id(0), 0, 0
     while job < reveal(jobs.total):
         work, steps, corner = find(problem, job, SHAPE)
-        state = attend(
-            common, jobs_done, done, work, uniform(steps), corner, advance, mask, GROUP, SHAPE
-        )
+        done, steps = uniform(done), uniform(steps)
+        state = attend(common, jobs_done, done, work, steps, corner, advance, mask, GROUP, SHAPE)
         write(state, results, work, rows, GROUP, SHAPE)
         jobs_done, done = jobs_done + 1, done + steps
         job = read(board, rings[0], jobs_done)

@@ -16,6 +16,17 @@ def uniform(number):
 
 
 @gluon.jit
+def afresh(number):
+    """The same number, but whatever is computed from it is computed here, and not before.
+
+    The compiler would otherwise work out addresses long before they are needed, such as those of
+    all five products at the start of a step, and run out of registers to keep them in.
+    """
+    copy: gl.constexpr = "mov.b32 $0, $1;"
+    return gl.inline_asm_elementwise(copy, "=r,r", [number], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def past(columns, first):
     """[rows, columns] in a product's layout: each column's number, less its row's `first`.
 
