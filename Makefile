@@ -6,13 +6,17 @@ VENV := .venv
 BIN := $(VENV)/bin
 NEWEST := .venv-newest
 READY := $(VENV)/.installed
+# The releases of Triton between those of the two environments. Each is a folder for PYTHONPATH.
+TRITONS := $(VENV)/triton-3.7.1 $(VENV)/triton-3.8.0
 
 # Few of the installed modules are ever imported, so Python compiles those, once, on first use.
 INSTALL := -m pip install --quiet --no-compile
+COMPILE := -m tools.compile_kernels --jobs $(JOBS)
+HOPPER := --targets sm_90 --kernels _hopper --all
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: book pages lab test test-site test-newest test-package lint compile compile-all
-.PHONY: fuzz sanitize mutants stale refresh rehearse bench
+.PHONY: compile-hopper fuzz sanitize mutants stale refresh rehearse bench
 
 book: $(READY)
 	$(BIN)/python -m tools.build_book
@@ -33,8 +37,7 @@ test-package: $(READY)
 	$(BIN)/python -m tools.check_package
 
 test-newest: $(NEWEST)/.installed
-	PYTHONPATH=kernels env -u TRITON_INTERPRET $(NEWEST)/bin/python -m tools.compile_kernels \
-		--jobs $(JOBS) --targets sm_89 sm_90
+	PYTHONPATH=kernels env -u TRITON_INTERPRET $(NEWEST)/bin/python $(COMPILE) --targets sm_89 sm_90
 	$(NEWEST)/bin/python -m pytest -n $(JOBS) tests --ignore tests/book --ignore tests/integrations
 
 lint: $(READY)
@@ -44,10 +47,17 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-cache
 
 compile: $(READY)
-	env -u TRITON_INTERPRET $(BIN)/python -m tools.compile_kernels --jobs $(JOBS)
+	env -u TRITON_INTERPRET $(BIN)/python $(COMPILE)
 
 compile-all: $(READY)
-	env -u TRITON_INTERPRET $(BIN)/python -m tools.compile_kernels --jobs $(JOBS) --all
+	env -u TRITON_INTERPRET $(BIN)/python $(COMPILE) --all --record
+
+compile-hopper: $(READY) $(TRITONS:=/.installed) $(NEWEST)/.installed
+	env -u TRITON_INTERPRET $(BIN)/python $(COMPILE) $(HOPPER)
+	for folder in $(TRITONS); do \
+		PYTHONPATH=$$folder env -u TRITON_INTERPRET $(BIN)/python $(COMPILE) $(HOPPER) || exit; \
+	done
+	PYTHONPATH=kernels env -u TRITON_INTERPRET $(NEWEST)/bin/python $(COMPILE) $(HOPPER)
 
 fuzz: $(READY)
 	$(BIN)/python -m pytest -n $(JOBS) tests/fuzz --random-cases $(CASES) --random-seed $(SEED)
@@ -78,9 +88,11 @@ $(READY): requirements.txt pyproject.toml
 $(BIN)/jupyter-lab: | $(READY)
 	$(BIN)/python $(INSTALL) "jupyterlab>=4,<5"
 
-# Triton comes second, because a CUDA build of torch pins an older one.
+$(VENV)/triton-%/.installed: | $(READY)
+	$(BIN)/python $(INSTALL) --no-deps --upgrade --target $(@D) triton==$*
+	touch $@
+
 $(NEWEST)/.installed: requirements-newest.txt
 	$(PYTHON) -m venv $(NEWEST)
 	$(NEWEST)/bin/python $(INSTALL) --requirement requirements-newest.txt
-	$(NEWEST)/bin/python $(INSTALL) --no-deps triton==3.9.0
 	touch $@

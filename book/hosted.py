@@ -8,10 +8,10 @@ import os
 import subprocess
 import sys
 import tempfile
+import tomllib
 from importlib import invalidate_caches, metadata
 from pathlib import Path
 
-import tomllib
 from packaging.requirements import Requirement
 
 BOOK = Path(__file__).resolve().parent

@@ -14,7 +14,7 @@ from triton.runtime import interpreter
 
 from sparse_attn.core.device import INTERPRETED, release
 
-RELEASES = (3, 6), (3, 9)
+RELEASES = (3, 6), (3, 7), (3, 8), (3, 9)
 
 
 @functools.cache

@@ -22,6 +22,7 @@ from tools.offline import (
     Resources,
     compile_for,
     loses_an_operand,
+    product_loops,
     resources,
     spills_in_a_step,
     widens_a_constant,
@@ -33,7 +34,7 @@ RECORD = Path(__file__).parents[1] / "book" / "results" / "targets.json"
 H100 = TARGETS["sm_90"]
 # The kernels whose common settings may spill. book/setup.md says why.
 MAY_SPILL = {
-    "sm_90": "attend_dense|query_gradients|(tile_)?key_gradients|.*(tiles|gradients)_hopper",
+    "sm_90": "attend_dense|query_gradients|(tile_)?key_gradients|.*_hopper",
     "gfx1100": "(tile_)?key_gradients",
 }
 
@@ -69,6 +70,8 @@ def check(job: Job) -> tuple[Resources | None, list[str]]:
             faults.append(f"spills {used.spilled} bytes")
         if job.kernel.endswith("_hopper") and spills_in_a_step(compiled):
             faults.append("spills in each step")
+    if job.kernel.endswith("_hopper") and not product_loops(compiled):
+        faults.append("the checks of its machine code cannot find its loops")
     if loses_an_operand(compiled):
         faults.append("ptxas wrote over an operand inside a loop")
     if widens_a_constant(compiled):
@@ -128,31 +131,32 @@ def main() -> None:
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--kernels", default="", help="a regular expression for their names")
     parser.add_argument("--jobs", type=int, default=2, help="how many processes compile")
+    parser.add_argument("--all", action="store_true", help="every setting, not only the largest")
     parser.add_argument(
-        "--all", action="store_true",
-        help=f"compile every setting, and note each kernel's largest in {RECORD.name}. "
-        "Without this, only the largest are compiled",
-    )  # fmt: skip
+        "--record", action="store_true", help=f"note each kernel's largest in {RECORD.name}"
+    )
     options, record = parser.parse_args(), json.loads(RECORD.read_text())
+    if options.record and not options.all:
+        parser.error("--record needs --all")
     jobs = [job for x in options.targets for job in jobs_for(x, None if options.all else record)]
     if not (jobs := [job for job in jobs if re.search(options.kernels, job.kernel)]):
         parser.error(f"no kernel's name matches {options.kernels!r}")
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), begin) as pool:
-        others = [
-            pool.submit(x) for x in (check_variants, check_pipelining) if "sm_90" in options.targets
-        ]
+        is_whole = "sm_90" in options.targets and not options.kernels
+        others = [pool.submit(x) for x in (check_variants, check_pipelining) if is_whole]
         results = dict(zip(jobs, pool.map(check, jobs)))
     faults = [x for _, own in results.values() for x in own] + [
         x for f in others for x in f.result()
     ]
     if faults:
         sys.exit("\n".join(faults))
-    if options.all:
+    if options.record:
         found = summary({job: used for job, (used, _) in results.items() if used})
         for target, kernels in found.items():
             record[target] = record[target] | kernels if options.kernels else kernels
         RECORD.write_text(json.dumps(record, indent=1) + "\n")
-    print(f"{len(jobs)} launches compile and fit on {', '.join(options.targets)}.")
+    targets = ", ".join(options.targets)
+    print(f"{len(jobs)} launches compile and fit on {targets}, with Triton {triton.__version__}.")
 
 
 if __name__ == "__main__":

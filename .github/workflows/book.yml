@@ -19,18 +19,19 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 60
     steps:
-      - name: Make room for the CUDA builds of torch
-        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - run: .ci/run
         env:
           JOBS: 4
-      - uses: actions/upload-pages-artifact@v3
+          # pip prefers this index's CPU builds of torch. The CUDA builds would fill the disk.
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+          PIP_NO_CACHE_DIR: 1
+      - uses: actions/upload-pages-artifact@v5
         with:
           path: _build/html
 
@@ -46,4 +47,4 @@ jobs:
       url: ${{ steps.pages.outputs.page_url }}
     steps:
       - id: pages
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5

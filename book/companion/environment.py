@@ -51,6 +51,8 @@ def banner() -> None:
             "The Hopper pipeline needs an sm_90 GPU and Triton 3.6 to 3.9, so the portable kernels "
             "run here. The text describes an H100's timings, and yours will differ."
         )
+    if _FACTS.capability == 75:
+        print("Triton's maintainers do not support this GPU, so a release of Triton may fail here.")
     if torch.float16 == HALF:
         print("This GPU has no bf16 arithmetic. Where the text says bf16, the cells use fp16.")
     if ON_GPU and not ROOMY:

@@ -78,6 +78,6 @@ def test_an_extra_is_installed_with_torch_held(host):
 
 
 def test_an_old_torch_is_refused_and_not_replaced(host):
-    host["torch"] = "2.8.0"
-    with pytest.raises(RuntimeError, match="needs torch>=2.10, and this host has 2.8.0"):
+    host["torch"] = "2.10.0"
+    with pytest.raises(RuntimeError, match="needs torch>=2.11, and this host has 2.10.0"):
         hosted.prepare()
