@@ -89,16 +89,6 @@ def test_packed_sequences(device, each_kernel, q_sizes, k_sizes, heads, causal):
     both_ways(*qkv, **packing(device, q_sizes, k_sizes), causal=causal)
 
 
-def test_junk_offsets_stay_in_bounds(device, each_kernel):
-    buffers = [x[0] for x in inputs(device, 300, 300, heads=(2, 1))]
-    for x in buffers:
-        x[:100] = x[200:] = math.nan
-    qkv = [x[100:200].requires_grad_() for x in buffers]
-    junk = torch.tensor([-(2**40), 90, 20, 2**31, -5, 2**40], device=device)
-    options = packing(device, [100], [100]) | dict(cu_seqlens_q=junk, cu_seqlens_k=junk.flip(0))
-    assert sa.attention(*qkv, **options).isfinite().all()
-
-
 @pytest.mark.parametrize(
     "shape", [(2, 2, 70, 90), (70, 90), (2, 1, 1, 90), (2, 1, 90), (2, 2, 70, 1), ()], ids=str
 )

@@ -53,7 +53,10 @@ def test_bad_arguments(device, options, error, message):
         (dict(lengths=torch.tensor([6])), r"lengths\[0\] must be from 0 to 5, got 6"),
         (dict(bias=torch.tensor([math.nan])), r"bias\[0\] must be finite or -inf"),
         (PACKED | dict(cu_seqlens_q=CU + 1), r"cu_seqlens_q\[2\] must be from 0 to 5, got 6"),
-        (PACKED | dict(cu_seqlens_k=CU * 2 % 7), r"cu_seqlens_k\[2\] must be above the entry"),
+        (
+            PACKED | dict(cu_seqlens_k=torch.tensor([0, 3, 2])),
+            r"cu_seqlens_k\[2\] must be above the entry",
+        ),
         (PACKED | dict(cu_seqlens_k=CU.clamp(min=1)), r"cu_seqlens_k\[0\] must be 0, got 1"),
         (PACKED | dict(max_seqlen_q=2), r"cu_seqlens_q\[2\] .* max_seqlen_q=2"),
     ],

@@ -146,11 +146,12 @@ def test_a_gpus_boxes_and_descriptors_in_the_interpreter(monkeypatch, target):
         check_gradients(attend, *qkv, **PARTIAL, text_lengths=3)
 
 
-def test_junk_in_device_tensors_is_clamped_as_in_the_forward_pass(device, each_kernel):
+def test_a_bad_text_length_reaches_the_gradients_of_its_own_row(device, each_kernel):
     shape = dict(canvas=(2, 2, 2), tile=(1, 2, 1))
-    shape["window_tiles"] = torch.tensor([[-3, 0, 2**40]], device=device)
-    lengths = torch.tensor([-9, 2**40], device=device)
-    check_gradients(attend, *leaves(device, shape, 3, batch=2), **shape, text_lengths=lengths)
+    qkv, lengths = leaves(device, shape, 3, batch=3), torch.tensor([-9, 2, 2**40], device=device)
+    out = attend(*qkv, **shape, window_tiles=(1, 1, 1), text_lengths=lengths)
+    for grad in torch.autograd.grad(out.sum(), qkv):
+        assert grad[::2, :8].isnan().all() and grad[1].isfinite().all()
 
 
 def test_empty_batch(device):

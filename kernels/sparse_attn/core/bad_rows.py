@@ -23,7 +23,7 @@ class Range(NamedTuple):
 
     numbers: Any  # broadcasts to [batch, head]
     least: int
-    most: int | None
+    most: int  # -1 is no limit
 
 
 class Target(NamedTuple):
@@ -56,9 +56,8 @@ def spoil_bad_rows(targets, ranges, heads):
     wrong = 0
     for i in tl.static_range(len(ranges)):
         number = tl.load(entry(ranges[i].numbers, (batch, head)))
-        wrong += (number < reveal(ranges[i].least)).to(tl.int32)
-        if ranges[i].most is not None:
-            wrong += (number > reveal(ranges[i].most)).to(tl.int32)
+        least, most = reveal(ranges[i].least), reveal(ranges[i].most)
+        wrong += ((number < least) | ((number > most) & (most >= 0))).to(tl.int32)
     if wrong > 0:
         for i in tl.static_range(len(targets)):
             fill_tokens(targets[i], batch, head, 0, float("nan"))
@@ -69,12 +68,5 @@ def plan_bad_rows(results: Sequence[Tensor], ranges: Sequence[Range]) -> list[La
     if not ranges:
         return []
     batch, heads = results[0].shape[:2]
-    tables = tuple(
-        Range(
-            table(x.expand(batch, heads)),
-            disguise(least)[0],
-            None if most is None else disguise(most)[0],
-        )
-        for x, least, most in ranges
-    )
+    tables = tuple(Range(table(x.expand(batch, heads)), *disguise(*ends)) for x, *ends in ranges)
     return [Launch(spoil_bad_rows, batch * heads, (tuple(map(target, results)), tables, heads), {})]

@@ -40,7 +40,7 @@ def device_ranges(call: Call) -> list[Range]:
     lengths, windows = call.text_lengths, call.windows
     ranges = [] if isinstance(lengths, int) else [Range(lengths[:, None], 0, call.text)]
     if isinstance(windows, torch.Tensor):
-        ranges += [Range(sizes, 1, None) for sizes in windows.unbind(1)]
+        ranges += [Range(sizes, 1, -1) for sizes in windows.unbind(1)]
     return ranges
 
 
