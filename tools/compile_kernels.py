@@ -97,7 +97,8 @@ def check_variants() -> list[str]:
 
 
 def check_pipelining() -> list[str]:
-    launch = launches.dense_launches(H100.device, "triton", BF16, 128, **PACKED)[2]
+    planned = launches.dense_launches(H100.device, "triton", BF16, 128, **PACKED)
+    (launch,) = (x for x in planned if x.kernel.__name__ == "key_gradients")
     if re.search(r"async_copy.*ptr<bf16>", compile_for(H100.triton, launch).asm["ttgir"]):
         return []
     return ["a packed batch's backward pass does not load its steps ahead"]
