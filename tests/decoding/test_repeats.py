@@ -1,10 +1,14 @@
 """A repeated eager call skips its checks and its plan, and must behave as if it had not."""
 
 import gc
+import os
+import subprocess
+import sys
 import weakref
 
 import pytest
 import torch
+import triton
 from torch.utils.flop_counter import FlopCounterMode
 
 import sparse_attn as sa
@@ -107,3 +111,26 @@ def test_the_table_is_bounded(known, monkeypatch):
     for tokens in range(3000, 3010):
         sa.decode(q, k[:, :tokens], v[:, :tokens], lengths)
         assert 1 <= len(known) <= 3
+
+
+@pytest.mark.parametrize("is_set", [False, True])
+def test_a_launch_hook_may_be_a_function_or_none(known, monkeypatch, is_set):
+    args, seen = inputs(), []
+    expected = sa.decode(*args, num_splits=1)
+    monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", seen.append if is_set else None)
+    assert torch.equal(sa.decode(*args, num_splits=1), expected)
+    assert len(seen) == is_set
+
+
+@pytest.mark.gpu
+def test_a_repeat_with_no_scratch_under_the_drivers_allocator():
+    program = """
+import torch, sparse_attn as sa
+q, k, v = sa.testing.random_qkv((2, 4, 64), (2, 400, 2, 64), device="cuda")
+lengths = torch.tensor([400, 90], device="cuda")
+first, again = (sa.decode(q, k, v, lengths, num_splits=1, return_lse=True) for _ in range(2))
+torch.testing.assert_close(again, first, rtol=0, atol=0)
+"""
+    environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()

@@ -212,7 +212,8 @@ def test_memory_is_linear_in_length(device, dropout_p):
         most = 4.2 if deterministic or dropout_p else 6.3  # out, 3 grads, and Hopper's dQ in fp32
         qkv = [x.requires_grad_() for x in inputs(device, tokens, tokens, heads=(1, 1))]
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        # As requested: the allocator may hand out a larger block that another test left behind.
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         options = dict(dropout_p=dropout_p, deterministic=deterministic)
         torch.autograd.grad(sa.attention(*qkv, **options), qkv, qkv[0])
-        assert torch.cuda.max_memory_allocated() - before < most * qkv[0].nbytes
+        assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before < most * qkv[0].nbytes
