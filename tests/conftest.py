@@ -13,7 +13,7 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 
 import sparse_attn as sa  # noqa: E402
-from sparse_attn.core import device as devices  # noqa: E402
+from sparse_attn.runtime import device as devices  # noqa: E402
 from tests.interpreter import speed_up  # noqa: E402
 from tools.targets import TARGETS  # noqa: E402
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from sparse_attn.core.device import INTERPRETED, release
+from sparse_attn.runtime.device import INTERPRETED, release
 
 RELEASES = (3, 6), (3, 7), (3, 8), (3, 9)
 

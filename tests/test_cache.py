@@ -6,7 +6,7 @@ import torch
 from torch.autograd import forward_ad
 
 import sparse_attn as sa
-from sparse_attn.core import checks
+from sparse_attn.runtime import checks
 from sparse_attn.testing import assert_accurate, random_qkv, references
 
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import sparse_attn as sa
-from sparse_attn.core import checks
-from sparse_attn.core.overlap import may_overlap, overlaps_itself
 from sparse_attn.flash_attn import flash_attn_with_kvcache
+from sparse_attn.runtime import checks
+from sparse_attn.runtime.overlap import may_overlap, overlaps_itself
 from sparse_attn.testing import assert_accurate, random_qkv, references
 
 TOKENS = 2  # that each row appends

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sparse_attn import testing
-from sparse_attn.core.backends import chosen
+from sparse_attn.runtime.backends import chosen
 
 EXACT = torch.tensor([1.0, 0.5, -math.inf], dtype=torch.float64)
 PLAIN = EXACT + 2**-10

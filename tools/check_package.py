@@ -18,8 +18,8 @@ import sys
 from importlib import metadata, resources
 import triton
 import sparse_attn as sa
-from sparse_attn.core.device import release
-from sparse_attn.hopper.support import TRITON_RELEASES
+from sparse_attn.runtime.device import release
+from sparse_attn.tiled.hopper.support import TRITON_RELEASES
 
 assert sa.__file__.startswith(sys.prefix), sa.__file__
 assert resources.files(sa).joinpath("py.typed").is_file()
@@ -27,7 +27,7 @@ about = metadata.metadata("sparse-attn")
 assert about["Version"] == sa.__version__
 assert {"diffusers", "transformers"} <= set(about.get_all("Provides-Extra"))
 needs = [x.partition(">")[0] for x in about.get_all("Requires-Dist") if "extra" not in x]
-assert needs == ["torch", "triton"], needs
+assert needs == ["packaging", "torch", "triton"], needs
 assert release(triton.__version__) in TRITON_RELEASES, "this install lacks the Hopper kernels"
 """
 

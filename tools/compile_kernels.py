@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import triton
 
-from sparse_attn.hopper.support import has_pipeline
+from sparse_attn.tiled.hopper.support import has_pipeline
 from tools import launches
 from tools.offline import (
     Resources,

@@ -5,18 +5,17 @@ from typing import Any
 
 import torch
 
-from sparse_attn.core import checks
-from sparse_attn.core.bad_rows import plan_bad_rows
-from sparse_attn.core.device import Device
-from sparse_attn.core.launch import Launch
 from sparse_attn.decoding import arguments as decode_arguments
 from sparse_attn.decoding import plan as decoding
 from sparse_attn.decoding.append import Append, plan_append
 from sparse_attn.decoding.rotary import plan_rotation
-from sparse_attn.dense import api as dense_api
 from sparse_attn.dense import operators
 from sparse_attn.dense import plan as dense
 from sparse_attn.dense.arguments import checked_call
+from sparse_attn.ops import attention as dense_api
+from sparse_attn.runtime import checks
+from sparse_attn.runtime.device import Device
+from sparse_attn.runtime.launch import Launch
 from sparse_attn.selection.bias import plan_bias
 from sparse_attn.selection.operators import allocate_lists
 from sparse_attn.selection.scores import allocate_scores, plan_scores
@@ -25,6 +24,7 @@ from sparse_attn.selection.top import Budget, plan_top
 from sparse_attn.tile import arguments as tile_arguments
 from sparse_attn.tile import operators as tile_operators
 from sparse_attn.tile import plan as tiles
+from sparse_attn.tiled.bad_rows import plan_bad_rows
 
 PARTIAL = 9, 13, 20  # a canvas that the default tile does not divide
 

@@ -10,8 +10,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver
 
-from sparse_attn.core.device import INTERPRETED
-from sparse_attn.core.launch import Launch
+from sparse_attn.runtime.device import INTERPRETED
+from sparse_attn.runtime.launch import Launch
 
 
 class Resources(NamedTuple):

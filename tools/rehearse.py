@@ -16,7 +16,7 @@ import torch
 import triton
 from nbclient.exceptions import CellExecutionError
 
-from sparse_attn.core import device
+from sparse_attn.runtime import device
 from tools.chapters import ROOT, execute, has_gpu, notebook_name, notebooks
 from tools.targets import TARGETS
 

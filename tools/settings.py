@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from sparse_attn.core.device import Device
-from sparse_attn.core.launch import Launch
 from sparse_attn.decoding.combine import plan_combine
-from sparse_attn.hopper import support
+from sparse_attn.runtime.device import Device
+from sparse_attn.runtime.launch import Launch
+from sparse_attn.tiled.hopper import support
 from tools import launches
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
@@ -104,12 +104,12 @@ def decoding_calls(device: Device) -> Calls:
     yield "fp32 queries, fp8 D=256", decode(FP32, 256, 128, 16, True, is_fp8=True)
     yield "D=59", decode(FP16, 59, 7, 256, True)
     for is_fp8 in (False, True):
-        crowd = 3 * device.multiprocessors
+        crowd = 3 * device.sm_count
         found = decode(half, 128, block_size=None, is_fp8=is_fp8, batch=crowd, num_splits=None)
         yield f"a dealt crowd, fp8={is_fp8}", found
     for count, size in ((2, 1), (8, 128), (16, 59), (32, 128), (100, 256)):
         outs, lses = torch.empty(count, 3, 5, size), torch.empty(count, 3, 5)
-        launch = plan_combine(outs, lses, outs[0].half(), lses[0], device.has_dependent_launch)
+        launch = plan_combine(outs, lses, outs[0].half(), lses[0], device.has_pdl)
         yield f"{count} parts D={size}", [launch]
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from triton.backends.compiler import GPUTarget
 
-from sparse_attn.core.device import Device
+from sparse_attn.runtime.device import Device
 
 KIB = 1024
 

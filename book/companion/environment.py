@@ -25,8 +25,8 @@ if not ON_GPU:
 
 import triton  # noqa: E402
 
-from sparse_attn.core.device import describe  # noqa: E402
-from sparse_attn.hopper.support import has_pipeline  # noqa: E402
+from sparse_attn.runtime.device import describe  # noqa: E402
+from sparse_attn.tiled.hopper.support import has_pipeline  # noqa: E402
 
 
 def _gibibytes() -> float:

@@ -6,23 +6,23 @@ release.
 """
 
 from sparse_attn import compat, flash_attn, testing
-from sparse_attn.cache import SparseCache
-from sparse_attn.core.backends import backend
-from sparse_attn.decoding.api import decode
-from sparse_attn.decoding.merge import merge_states
 from sparse_attn.decoding.splits import choose_splits
-from sparse_attn.dense.api import attention
-from sparse_attn.selection.api import (
+from sparse_attn.kv_cache import SparseCache
+from sparse_attn.ops.attention import attention
+from sparse_attn.ops.decode import decode
+from sparse_attn.ops.merge import merge_states
+from sparse_attn.ops.select import (
     score_blocks,
     select_blocks,
     summarize_blocks,
     top_blocks,
     update_summaries,
 )
-from sparse_attn.tile.api import sliding_tile_attention
-from sparse_attn.tile.order import from_tiles, to_tiles
-from sparse_attn.windows.search import WindowSearch
-from sparse_attn.windows.strategy import WindowStrategy
+from sparse_attn.ops.sliding_tile import sliding_tile_attention
+from sparse_attn.patterns.tile_order import from_tiles, to_tiles
+from sparse_attn.runtime.backends import backend
+from sparse_attn.window_search.search import WindowSearch
+from sparse_attn.window_search.strategy import WindowStrategy
 
 __version__ = "0.1.0"
 __all__ = [

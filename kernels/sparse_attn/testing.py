@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_attn.core import checks
-from sparse_attn.core.backends import choose
+from sparse_attn.runtime import checks
+from sparse_attn.runtime.backends import choose
 
 __all__ = [
     "Accuracy",

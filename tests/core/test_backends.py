@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import sparse_attn as sa
-from sparse_attn.core.backends import chosen
+from sparse_attn.runtime.backends import chosen
 
 
 def test_blocks_nest_and_unwind():

@@ -5,8 +5,8 @@ from unittest import mock
 import torch
 
 import sparse_attn as sa
-from sparse_attn.core import launch, replay
-from sparse_attn.core.device import describe
+from sparse_attn.runtime import launch, replay
+from sparse_attn.runtime.device import describe
 from tests.core.calls import CALLS, TRAINED, both_ways
 from tools.settings import settings
 

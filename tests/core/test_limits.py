@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sparse_attn as sa
-from sparse_attn.core import launch
+from sparse_attn.runtime import launch
 from sparse_attn.testing import check, random_qkv, references
 
 WINDOW = 1, 1, 1

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import sparse_attn as sa
-from sparse_attn.core.checks import FP8
+from sparse_attn.runtime.checks import FP8
 from tests.core.calls import CALLS, both_ways
 
 OPERATORS = [x for x in torch._C._dispatch_get_all_op_names() if x.startswith("sparse_attn::")]

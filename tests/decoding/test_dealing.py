@@ -5,7 +5,7 @@ import triton.language as tl
 
 import sparse_attn as sa
 from sparse_attn.decoding import plan
-from sparse_attn.decoding.dealing import deal, make_pool
+from sparse_attn.decoding.scheduler import deal, make_pool
 from sparse_attn.testing import check, random_blocks, random_qkv
 
 

@@ -12,9 +12,9 @@ import triton
 from torch.utils.flop_counter import FlopCounterMode
 
 import sparse_attn as sa
-from sparse_attn.core import replay
-from sparse_attn.core.views import View
+from sparse_attn.core.tensors import View
 from sparse_attn.decoding import repeats
+from sparse_attn.runtime import replay
 from sparse_attn.testing import random_blocks, random_qkv
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sparse_attn as sa
-from sparse_attn.core.device import describe
+from sparse_attn.runtime.device import describe
 
 
 def on_h100(batch, key_heads, keys, **options):
@@ -40,7 +40,7 @@ def test_only_the_bytes_of_a_key_matter():
 def test_decode_uses_it(device):
     q, k, v = sa.testing.random_qkv((1, 4, 128), (1, 2000, 1, 128), device=device)
     lengths = torch.tensor([2000], device=device)
-    splits = sa.choose_splits(1, 1, 2000, multiprocessors=describe(q.device).multiprocessors)
+    splits = sa.choose_splits(1, 1, 2000, multiprocessors=describe(q.device).sm_count)
     assert splits > 1
     found = [sa.decode(q, k, v, lengths, num_splits=n, return_lse=True) for n in (None, splits)]
     assert all(map(torch.equal, *found))

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import sparse_attn as sa
-from sparse_attn.core.dropout import Dropout, keep_mask
+from sparse_attn.core.dropout import Dropout
+from sparse_attn.reference.dense import keep_mask
 
 
 def kept(device, probability=0.5):

@@ -9,7 +9,7 @@ import torch
 from hypothesis import strategies as st
 
 import sparse_attn as sa
-from sparse_attn.core.device import describe
+from sparse_attn.runtime.device import describe
 from sparse_attn.testing import assert_accurate, check, random_qkv, references
 from tests.fuzz.guards import POISON
 

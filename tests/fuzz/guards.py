@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from sparse_attn.core import launch
+from sparse_attn.runtime import launch
 
 BAND = 64 * 1024  # bytes on each side: a tile of 128 rows at the largest head size
 POISON = 0xFF  # NaN in every floating-point dtype, so a stray read spreads

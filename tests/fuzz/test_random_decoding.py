@@ -3,7 +3,7 @@ import math
 import torch
 
 import sparse_attn as sa
-from sparse_attn.core.checks import FP8
+from sparse_attn.runtime.checks import FP8
 from sparse_attn.testing import check
 from tests.fuzz.cases import FLOATS, check_right_or_nan, outside, poison_unseen, random_cases
 from tests.fuzz.guards import guarded

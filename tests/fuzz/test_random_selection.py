@@ -4,8 +4,8 @@ from unittest import mock
 import torch
 
 import sparse_attn as sa
-from sparse_attn.core import checks
-from sparse_attn.core.checks import FP8
+from sparse_attn.runtime import checks
+from sparse_attn.runtime.checks import FP8
 from sparse_attn.testing import _nan_filled, assert_accurate, references
 from tests.fuzz.cases import DEVICE, judge_with_others, random_cases
 from tests.fuzz.guards import guarded

@@ -286,7 +286,7 @@ def test_one_compiled_block_serves_every_layer_and_a_calibration_bypasses_it(dev
     inputs = make_inputs("wan", canvas, device)
     enable(model, sa.WindowStrategy(canvas, OWN, [6 * MIXED]))
     model.compile_repeated_blocks(fullgraph=True, backend=lambda f, _: graphs.append(f) or f)
-    with mock.patch("sparse_attn.core.launch.run"):  # only the graphs count here
+    with mock.patch("sparse_attn.runtime.launch.run"):  # only the graphs count here
         model(**inputs)
     with sa.backend("torch"):
         search = calibrate(model, lambda _: model(**inputs), [0], progress=False)

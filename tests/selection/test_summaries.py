@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import sparse_attn as sa
-from sparse_attn.core.checks import FLOATS
+from sparse_attn.runtime.checks import FLOATS
 from sparse_attn.testing import assert_accurate, check, random_qkv, references
 
 METHODS = pytest.mark.parametrize("method", ["minmax", "pooled"])

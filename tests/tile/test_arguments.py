@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import sparse_attn as sa
-from sparse_attn.hopper import support
+from sparse_attn.tiled.hopper import support
 
 
 @pytest.fixture

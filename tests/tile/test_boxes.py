@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from sparse_attn.tile import boxes
+from sparse_attn.patterns import boxes
 
 
 def test_counts_agree_with_listing_every_window():

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import sparse_attn as sa
-from sparse_attn.windows.attend import attend
+from sparse_attn.window_search.attend import attend
 
 
 @pytest.mark.parametrize("window", [(2, 1, 1), (1, 1, 1)], ids=["dense", "tiles"])

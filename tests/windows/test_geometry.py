@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import sparse_attn as sa
-from sparse_attn.windows import geometry
+from sparse_attn.window_search import geometry
 
 
 @pytest.mark.parametrize(

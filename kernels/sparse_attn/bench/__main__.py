@@ -27,7 +27,7 @@ from sparse_attn.bench import (
     tiles,
     video,
 )
-from sparse_attn.core.device import INTERPRETED
+from sparse_attn.runtime.device import INTERPRETED
 
 SUITES: dict[str, tuple[Any, Any]] = {
     "decode": (decoding.CASES, decoding.measure),

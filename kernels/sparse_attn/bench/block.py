@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from sparse_attn.bench.contest import admit, best_settings
 from sparse_attn.bench.dense import RIVALS
 from sparse_attn.bench.timing import Run, time_calls
-from sparse_attn.core.checks import Triple
+from sparse_attn.runtime.checks import Triple
 
 
 class Case(NamedTuple):

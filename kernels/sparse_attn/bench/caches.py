@@ -10,8 +10,8 @@ from torch import Tensor
 from sparse_attn.bench.contest import admit, best_settings
 from sparse_attn.bench.decoding import Case, Workload
 from sparse_attn.bench.timing import Run, time_graphs
-from sparse_attn.core.checks import FP8
-from sparse_attn.decoding.api import decode
+from sparse_attn.ops.decode import decode
+from sparse_attn.runtime.checks import FP8
 from sparse_attn.testing import check, random_qkv
 
 PAGE_SIZES = (16, 256)

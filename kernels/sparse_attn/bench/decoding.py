@@ -11,8 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from sparse_attn.bench.contest import admit, best_settings
 from sparse_attn.bench.floor import plain_reads
 from sparse_attn.bench.timing import CALLS_PER_GRAPH, Run, time_graphs
-from sparse_attn.core.device import half_dtype
-from sparse_attn.decoding.api import decode
+from sparse_attn.ops.decode import decode
+from sparse_attn.runtime.device import half_dtype
 from sparse_attn.testing import assert_accurate, check, random_blocks, random_qkv, references
 
 

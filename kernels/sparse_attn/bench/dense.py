@@ -11,9 +11,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sparse_attn.bench.contest import OURS, Unavailable, race
 from sparse_attn.bench.timing import Run
-from sparse_attn.core.backends import choose
-from sparse_attn.core.device import half_dtype
-from sparse_attn.dense.api import attention
+from sparse_attn.ops.attention import attention
+from sparse_attn.runtime.backends import choose
+from sparse_attn.runtime.device import half_dtype
 from sparse_attn.testing import assert_accurate, random_qkv, references
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 
 from sparse_attn.bench.timing import Run
-from sparse_attn.core.launch import ceil_div
 
 SETTINGS = ((1024, 4), (2048, 4), (4096, 8))  # words from each buffer for one program, and warps
 
@@ -23,7 +22,7 @@ def _read(first, second, sums, words, CHUNK: tl.constexpr):
 def read(setting: tuple[int, int], first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     """Partial checksums of two int32 buffers of one size."""
     chunk, warps = setting
-    sums = first.new_empty(ceil_div(len(first), chunk))
+    sums = first.new_empty(triton.cdiv(len(first), chunk))
     _read[(len(sums),)](first, second, sums, len(first), chunk, num_warps=warps)
     return sums
 

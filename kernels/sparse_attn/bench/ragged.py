@@ -9,8 +9,8 @@ from torch import Tensor
 
 from sparse_attn.bench.contest import admit, best_settings
 from sparse_attn.bench.timing import Run, time_graphs
-from sparse_attn.core.device import half_dtype
-from sparse_attn.decoding.api import decode
+from sparse_attn.ops.decode import decode
+from sparse_attn.runtime.device import half_dtype
 from sparse_attn.testing import assert_accurate, random_blocks, random_qkv, references
 
 TENTHS = 10  # a row reads one tenth of its blocks, and another in each call of the rotation

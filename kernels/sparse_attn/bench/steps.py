@@ -11,9 +11,9 @@ from sparse_attn.bench import decoding
 from sparse_attn.bench.contest import admit, best_settings
 from sparse_attn.bench.decoding import Case, Workload
 from sparse_attn.bench.timing import Run, time_graphs
-from sparse_attn.cache import SparseCache
-from sparse_attn.decoding.api import decode
-from sparse_attn.selection.api import score_blocks, summarize_blocks, top_blocks
+from sparse_attn.kv_cache import SparseCache
+from sparse_attn.ops.decode import decode
+from sparse_attn.ops.select import score_blocks, summarize_blocks, top_blocks
 from sparse_attn.testing import assert_accurate, check, references
 
 CASES = {name: decoding.CASES[name] for name in ("long", "batch", "fine")}

@@ -11,10 +11,10 @@ from sparse_attn.bench import tiles, video
 from sparse_attn.bench.contest import OURS, race
 from sparse_attn.bench.timing import Run
 from sparse_attn.bench.video import Case, Workload
-from sparse_attn.core.backends import choose
+from sparse_attn.ops.sliding_tile import sliding_tile_attention
+from sparse_attn.patterns.tile_order import from_tiles, to_tiles
+from sparse_attn.runtime.backends import choose
 from sparse_attn.testing import random_qkv
-from sparse_attn.tile.api import sliding_tile_attention
-from sparse_attn.tile.order import from_tiles, to_tiles
 
 CASES = {name: video.CASES[name] for name in ("18x48x80", "21x45x80")}
 Move = Callable[[Tensor], Tensor]

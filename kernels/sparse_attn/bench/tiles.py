@@ -15,12 +15,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from sparse_attn.bench.contest import OURS, Unavailable, race
 from sparse_attn.bench.timing import Run
 from sparse_attn.bench.video import Case, Workload
-from sparse_attn.core.backends import choose
-from sparse_attn.tile.api import sliding_tile_attention
+from sparse_attn.ops.sliding_tile import sliding_tile_attention
+from sparse_attn.patterns.tile_order import from_tiles, tile_coordinates, to_tiles
+from sparse_attn.reference.sliding_tile import window_mask
+from sparse_attn.runtime.backends import choose
 from sparse_attn.tile.arguments import checked_call
-from sparse_attn.tile.order import from_tiles, tile_coordinates, to_tiles
-from sparse_attn.tile.reference import window_mask
-from sparse_attn.windows.geometry import FASTVIDEO_TILE
+from sparse_attn.window_search.geometry import FASTVIDEO_TILE
 
 FASTVIDEO_CANVASES = {(30, 48, 80): 1, (36, 48, 48): 2, (18, 48, 80): 3}  # its number for each
 FLEX_BLOCK = 128

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_attn.core.backends import choose
-from sparse_attn.core.checks import Triple
-from sparse_attn.core.device import half_dtype
+from sparse_attn.reference.sliding_tile import tile_reference
+from sparse_attn.runtime.backends import choose
+from sparse_attn.runtime.checks import Triple
+from sparse_attn.runtime.device import half_dtype
 from sparse_attn.testing import Accuracy, assert_accurate, random_qkv
 from sparse_attn.tile.arguments import checked_call
-from sparse_attn.tile.reference import tile_reference
-from sparse_attn.windows.geometry import pairs
+from sparse_attn.window_search.geometry import pairs
 
 
 class Case(NamedTuple):

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from sparse_attn.core import checks
-from sparse_attn.core.autocast import like_cache
 from sparse_attn.core.softmax import scale_or_default
-from sparse_attn.decoding.api import decode
+from sparse_attn.ops.decode import decode
+from sparse_attn.runtime import checks
+from sparse_attn.runtime.autocast import like_cache
 
 LOCAL_BLOCKS = 2
 

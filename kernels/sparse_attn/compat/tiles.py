@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from sparse_attn.core import checks
-from sparse_attn.tile.api import sliding_tile_attention
-from sparse_attn.windows.geometry import FASTVIDEO_TILE, rounded_up_to_odd
+from sparse_attn.ops.sliding_tile import sliding_tile_attention
+from sparse_attn.runtime import checks
+from sparse_attn.window_search.geometry import FASTVIDEO_TILE, rounded_up_to_odd
 
 
 def sliding_tile_attention_triton(

@@ -2,7 +2,7 @@
 
 import math
 
-from sparse_attn.core import checks
+from sparse_attn.runtime import checks
 
 L2_BYTES = 50 * 1024 * 1024
 

@@ -1,1 +1,1 @@
-"""What every kernel shares: the softmax state, tensor views, checks and device facts."""
+"""What runs inside a kernel: the softmax, score modifiers, tensors, pages, fp8 and dropout."""

@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
+import triton
 import triton.language as tl
 
-from sparse_attn.core import checks
+from sparse_attn.runtime import checks
 
 DEFAULT_BLOCK_SIZE = 64
 # A list's NaN: selection writes it where it could not choose, and decoding then gives NaN.
@@ -38,3 +39,8 @@ def block_size_of(x: Any, lengths: Any, given: Any) -> int:
     if x is not None and own is None and last != DEFAULT_BLOCK_SIZE:
         raise ValueError(f"block_size must be given: these lengths were used with blocks of {last}")
     return DEFAULT_BLOCK_SIZE if own is None else own
+
+
+def fitted_block_size(block_size: int, capacity: int) -> int:
+    """A block that is far larger than the cache holds no more tokens, and would take more steps."""
+    return min(block_size, triton.next_power_of_2(max(capacity, 256)))

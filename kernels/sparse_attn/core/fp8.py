@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparse_attn.core import checks
-from sparse_attn.core.device import Device
-from sparse_attn.core.views import View, entry, table, view
+from sparse_attn.core.tensors import View, entry, table, view
+from sparse_attn.runtime import checks
+from sparse_attn.runtime.device import Device
 
 
 class Scale(NamedTuple):
@@ -17,17 +17,6 @@ class Scale(NamedTuple):
 
     factor: float | None  # None for a cache that is not fp8
     of_head: Any  # a [key head] Table that multiplies the factor, or None
-
-
-def checked_scale(name: str, x: Any, k: Tensor) -> tuple[float, Tensor | None]:
-    """`k_scale` or `v_scale`, as a number and a [Hk] tensor that may be None."""
-    if x is not None and k.dtype != checks.FP8:
-        raise ValueError(f"{name} must be None unless the cache is {checks.FP8}, got {k.dtype}")
-    if isinstance(x, Tensor):
-        checks.tensor(name, x, checks.floats(), {"Hk": k.shape[2]} if x.ndim else {}, k.device)
-        return 1.0, x.expand(k.shape[2])
-    factor = checks.optional_number(name, x)
-    return 1.0 if factor is None else factor, None
 
 
 def scale_of(k: Tensor, factor: float, of_head: Tensor | None) -> Scale:
@@ -38,14 +27,6 @@ def cache_view(x: Tensor, device: Device) -> View:
     """A [B, S, Hk, D] cache for a kernel: as bytes, on a device that cannot convert its dtype."""
     as_bytes = x.dtype == checks.FP8 and not device.has_fp8
     return view((x.view(torch.uint8) if as_bytes else x).transpose(1, 2))
-
-
-def dequantised(x: Tensor, factor: float, of_head: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """For references: the numbers that [..., Hk, D] of a cache stands for."""
-    if x.dtype != checks.FP8:
-        return x
-    wide = x.to(torch.promote_types(dtype, torch.float32)) * factor
-    return (wide if of_head is None else wide * of_head[:, None]).to(dtype)
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from sparse_attn.core import device
+from sparse_attn.runtime import device
 
 INTERPRETED = tl.constexpr(device.INTERPRETED)
 

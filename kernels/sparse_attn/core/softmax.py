@@ -13,7 +13,7 @@ from sparse_attn.core.numerics import add_product
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))
-HIDDEN = tl.constexpr(-math.inf)  # the logit of a key that a query may not see
+NEG_INF = tl.constexpr(-math.inf)  # the logit of a key that a query may not see
 
 
 class State(NamedTuple):
@@ -21,46 +21,46 @@ class State(NamedTuple):
 
     row_max: tl.tensor  # [rows], the largest logit
     row_sum: tl.tensor  # [rows], the sum of the weights 2**(logit - row_max)
-    weighted: tl.tensor  # [rows, value size], the sum of weight * value
+    acc: tl.tensor  # [rows, value size], the sum of weight * value
 
 
 @triton.jit
-def empty_state(ROWS: tl.constexpr, VALUE_SIZE: tl.constexpr):
+def empty_state(ROWS: tl.constexpr, HEAD_DIM_V: tl.constexpr):
     """The state of no keys."""
-    row_max = tl.full([ROWS], HIDDEN, tl.float32)
+    row_max = tl.full([ROWS], NEG_INF, tl.float32)
     row_sum = tl.full([ROWS], 0.0, tl.float32)
-    return State(row_max, row_sum, tl.full([ROWS, VALUE_SIZE], 0.0, tl.float32))
+    return State(row_max, row_sum, tl.full([ROWS, HEAD_DIM_V], 0.0, tl.float32))
 
 
 @triton.jit
-def weigh(row_max, row_sum, scores, scale):
+def softmax_weights(row_max, row_sum, scores, scale):
     """Weights for the logits `scores * scale`, and the decay of everything summed before them.
 
     `scale` is positive, so it can be applied after the maximum, and joins the subtraction in one
     multiply-add.
     """
     new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
-    shift = tl.where(new_max == HIDDEN, 0.0, new_max)  # no keys yet: -inf - -inf would be NaN
+    shift = tl.where(new_max == NEG_INF, 0.0, new_max)  # no keys yet: -inf - -inf would be NaN
     weights = tl.exp2(scores * scale - shift[:, None])
-    decay = tl.exp2(row_max - shift)
-    return weights, decay, new_max, row_sum * decay + tl.sum(weights, 1)
+    alpha = tl.exp2(row_max - shift)
+    return weights, alpha, new_max, row_sum * alpha + tl.sum(weights, 1)
 
 
 @triton.jit
-def absorb(state, scores, scale, values, keep=None):
+def softmax_update(state, scores, scale, values, keep=None):
     """The state with more keys in it. scores: [rows, keys]; values: [keys, value size]."""
-    weights, decay, row_max, row_sum = weigh(state.row_max, state.row_sum, scores, scale)
+    weights, alpha, row_max, row_sum = softmax_weights(state.row_max, state.row_sum, scores, scale)
     if keep is not None:  # dropout, which the sum does not see
         weights *= keep
-    weighted = add_product(state.weighted * decay[:, None], weights, values)
-    return State(row_max, row_sum, weighted)
+    acc = add_product(state.acc * alpha[:, None], weights, values)
+    return State(row_max, row_sum, acc)
 
 
 @triton.jit
 def finish(state):
     """The output and the natural log-sum-exp. A row with no keys gives 0 and -inf."""
     row_sum = tl.where(state.row_sum == 0.0, 1.0, state.row_sum)
-    return state.weighted / row_sum[:, None], state.row_max * LN_2 + tl.log(row_sum)
+    return state.acc / row_sum[:, None], state.row_max * LN_2 + tl.log(row_sum)
 
 
 def scale_or_default(scale: float | None, head_size: int) -> float:

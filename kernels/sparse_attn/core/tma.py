@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sparse_attn.core.views import disguise, reveal
+from sparse_attn.core.tensors import disguise, reveal
 
 ALIGNMENT = 16  # bytes, for the base and for every stride but the last
 MAX_STRIDE = 2**40  # bytes

@@ -10,15 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparse_attn.core import launch
-from sparse_attn.core.backends import chosen
-from sparse_attn.core.caches import capacity_of, page_numbers, pages_holding, pages_of, within_page
-from sparse_attn.core.device import Device, describe
-from sparse_attn.core.launch import Launch, ceil_div, early_start, take_turn
 from sparse_attn.core.numerics import at_least, at_most
-from sparse_attn.core.overlap import may_overlap
-from sparse_attn.core.reference import bad_rows
-from sparse_attn.core.views import (
+from sparse_attn.core.paging import capacity_of, page_numbers, pages_holding, pages_of, within_page
+from sparse_attn.core.pdl import pdl_options, pdl_wait
+from sparse_attn.core.tensors import (
     entry,
     is_outside,
     load_clamped,
@@ -29,6 +24,12 @@ from sparse_attn.core.views import (
 )
 from sparse_attn.decoding.page_owners import owns_pages, plan_users
 from sparse_attn.decoding.rotary import load_rotated, rotary_of, rotate
+from sparse_attn.reference.common import bad_rows
+from sparse_attn.runtime import launch
+from sparse_attn.runtime.backends import chosen
+from sparse_attn.runtime.device import Device, describe
+from sparse_attn.runtime.launch import Launch
+from sparse_attn.runtime.overlap import may_overlap
 
 
 class Append(NamedTuple):
@@ -51,40 +52,42 @@ class Append(NamedTuple):
     block_size: int = 1
 
 
-class Shape(NamedTuple):
-    key_size: int
-    value_size: int
+class Config(NamedTuple):
+    head_dim: int
+    head_dim_v: int
     rows: int  # heads of tokens, for one program
     page_size: int
     pairs: int  # of channels, that the rotary embedding turns
     interleaved: bool
     block_size: int
-    early: bool
+    uses_pdl: bool
 
 
 @triton.jit
-def stretch_extremes(extremes, batch, head, positions, fits, keys, SHAPE: tl.constexpr):
+def stretch_extremes(extremes, batch, head, positions, fits, keys, CONFIG: tl.constexpr):
     """Move a block's least and greatest key to include one more, which may be its first."""
     lows, highs = extremes
-    block, is_begun = positions // SHAPE.block_size, positions % SHAPE.block_size > 0
-    low = at_most(keys, load_rows(lows, batch, head, block, fits, SHAPE.key_size).to(tl.float32))
-    high = at_least(keys, load_rows(highs, batch, head, block, fits, SHAPE.key_size).to(tl.float32))
+    block, is_begun = positions // CONFIG.block_size, positions % CONFIG.block_size > 0
+    low = at_most(keys, load_rows(lows, batch, head, block, fits, CONFIG.head_dim).to(tl.float32))
+    high = at_least(
+        keys, load_rows(highs, batch, head, block, fits, CONFIG.head_dim).to(tl.float32)
+    )
     low, high = tl.where(is_begun[:, None], low, keys), tl.where(is_begun[:, None], high, keys)
-    store_rows(lows, batch, head, block, fits, low, SHAPE.key_size)
-    store_rows(highs, batch, head, block, fits, high, SHAPE.key_size)
+    store_rows(lows, batch, head, block, fits, low, CONFIG.head_dim)
+    store_rows(highs, batch, head, block, fits, high, CONFIG.head_dim)
 
 
 @triton.jit(do_not_specialize=["capacity", "key_heads", "tokens"])
 def append_tokens(
     new_k, new_v, k, v, before, after, ends, overflowed, counts, pages, users, rotary, extremes,
-    capacity, key_heads, tokens, SHAPE: tl.constexpr,
+    capacity, key_heads, tokens, CONFIG: tl.constexpr,
 ):  # fmt: skip
     """Store the new tokens from `before[batch]` on, and the new length in `after[batch]`."""
-    tiles = tl.maximum(tl.cdiv(tokens * key_heads, SHAPE.rows), 1)
+    tiles = tl.maximum(tl.cdiv(tokens * key_heads, CONFIG.rows), 1)
     batch, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    member = tile * SHAPE.rows + tl.arange(0, SHAPE.rows)
+    member = tile * CONFIG.rows + tl.arange(0, CONFIG.rows)
     head, token = member % key_heads, member // key_heads
-    take_turn(SHAPE.early)
+    pdl_wait(CONFIG.uses_pdl)
     length = load_clamped(before, batch, 0, capacity)
     count = tokens if counts is None else load_clamped(counts, batch, 0, tokens)
     kept, positions = tl.minimum(count, capacity - length), length + token
@@ -92,21 +95,21 @@ def append_tokens(
     if counts is not None:
         is_bad |= is_outside(counts, batch, tokens)
     if pages is not None:
-        is_bad |= not owns_pages(users, pages, batch, length, length + kept, SHAPE.page_size)
+        is_bad |= not owns_pages(users, pages, batch, length, length + kept, CONFIG.page_size)
     kept = tl.where(is_bad, 0, kept)
     is_lost, was_lost = is_bad | (kept < count), tl.load(entry(ends, (batch,))) < 0
     keys = load_rotated(
         new_k, batch, head, token, token < count, rotary, positions,
-        SHAPE.key_size, SHAPE.pairs, SHAPE.interleaved,
+        CONFIG.head_dim, CONFIG.pairs, CONFIG.interleaved,
     )  # fmt: skip
-    values = load_rows(new_v, batch, head, token, token < count, SHAPE.value_size).to(tl.float32)
+    values = load_rows(new_v, batch, head, token, token < count, CONFIG.head_dim_v).to(tl.float32)
 
-    page = page_numbers(pages, batch, positions, token < kept, SHAPE.page_size)
-    slot, fits = within_page(pages, page, positions, token < kept, SHAPE.page_size)
-    store_rows(k, page, head, slot, fits, keys, SHAPE.key_size)
-    store_rows(v, page, head, slot, fits, values, SHAPE.value_size)
+    page = page_numbers(pages, batch, positions, token < kept, CONFIG.page_size)
+    slot, fits = within_page(pages, page, positions, token < kept, CONFIG.page_size)
+    store_rows(k, page, head, slot, fits, keys, CONFIG.head_dim)
+    store_rows(v, page, head, slot, fits, values, CONFIG.head_dim_v)
     if extremes is not None:
-        stretch_extremes(extremes, batch, head, positions, fits, keys, SHAPE)
+        stretch_extremes(extremes, batch, head, positions, fits, keys, CONFIG)
     tl.debug_barrier()  # `after` may be `before`, which every warp must have read by now
     tl.store(entry(after, (batch,)), length + kept, mask=tile == 0)
     tl.store(entry(ends, (batch,)), tl.where(is_lost | was_lost, -1, length + kept), mask=tile == 0)
@@ -115,18 +118,25 @@ def append_tokens(
 
 
 def plan_append(call: Append, device: Device) -> list[Launch]:
-    batch, tokens, key_heads, key_size = call.new_k.shape
+    batch, tokens, key_heads, head_dim = call.new_k.shape
     pages, page_size = pages_of(call.k, call.page_table)
     rotary, pairs = rotary_of(call.cos, call.sin)
-    rows, early = 8 if tokens * key_heads <= 8 else 32, device.has_dependent_launch
-    tiles = max(1, ceil_div(tokens * key_heads, rows))
+    rows, uses_pdl = 8 if tokens * key_heads <= 8 else 32, device.has_pdl
+    tiles = max(1, triton.cdiv(tokens * key_heads, rows))
     before = call.lengths if tiles == 1 else call.lengths.clone()  # a row's other programs read it
     users, launches = None, []
     if call.page_table is not None:
         users, counting = plan_users(call.k, call.page_table, call.lengths, call.starts, tokens)
         launches.append(counting)
-    shape = Shape(
-        key_size, call.v.shape[3], rows, page_size, pairs, call.interleaved, call.block_size, early
+    shape = Config(
+        head_dim,
+        call.v.shape[3],
+        rows,
+        page_size,
+        pairs,
+        call.interleaved,
+        call.block_size,
+        uses_pdl,
     )
     args = (
         *(view(x.transpose(1, 2)) for x in (call.new_k, call.new_v, call.k, call.v)),
@@ -135,7 +145,7 @@ def plan_append(call: Append, device: Device) -> list[Launch]:
         None if call.extremes is None else tuple(map(view, call.extremes.unbind(3))),
         capacity_of(call.k, call.page_table), key_heads, tokens, shape,
     )  # fmt: skip
-    return [*launches, Launch(append_tokens, batch * tiles, args, early_start(early))]
+    return [*launches, Launch(append_tokens, batch * tiles, args, pdl_options(uses_pdl))]
 
 
 def append(call: Append) -> None:
@@ -182,15 +192,15 @@ def _append_reference(call: Append) -> None:
     if call.page_table is not None:
         is_bad |= _lacks_pages(call, call.page_table, lengths)
     offsets = torch.arange(keys.shape[1], device=device).expand(len(keys), -1)
-    real = offsets >= 0 if call.counts is None else offsets < call.counts[:, None]
-    fits = real & (lengths[:, None] + offsets < capacity) & ~is_bad[:, None]
+    valid = offsets >= 0 if call.counts is None else offsets < call.counts[:, None]
+    fits = valid & (lengths[:, None] + offsets < capacity) & ~is_bad[:, None]
     row, token = fits.nonzero().unbind(1)
     page, slot = row, lengths[row] + token
     if call.page_table is not None:
         page, slot = call.page_table[row, slot // call.k.shape[1]], slot % call.k.shape[1]
     for cache, new in ((call.k, keys), (call.v, call.new_v)):
         cache[page, slot] = new[row, token].to(cache.dtype)
-    is_lost = is_bad | (real & ~fits).any(1)
+    is_lost = is_bad | (valid & ~fits).any(1)
     call.lengths.copy_(lengths + fits.sum(1))
     call.ends.copy_(call.lengths.masked_fill(is_lost | (call.ends < 0), -1))
     if call.overflowed is not None:

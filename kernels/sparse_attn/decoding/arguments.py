@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_attn.core import checks
 from sparse_attn.core.block_lists import NO_CHOICE, block_size_of
-from sparse_attn.core.caches import check_cache, check_cache_values
-from sparse_attn.core.fp8 import checked_scale
 from sparse_attn.decoding.call import Call
+from sparse_attn.ops.cache_checks import check_cache, check_cache_values, checked_scale
+from sparse_attn.reference.common import counted
+from sparse_attn.runtime import checks
 
 MAX_SPLITS = 65_536
 
@@ -68,21 +68,13 @@ def check_values(call: Call) -> None:
         return
     check_cache_values(call.k, call.lengths, call.starts, call.page_table)
     tokens = call.lengths - (0 if call.starts is None else call.starts)
-    live = -(-tokens[:, None, None] // call.block_size)  # blocks; those past them are padding
+    valid = -(-tokens[:, None, None] // call.block_size)  # blocks; those past them are padding
     if call.blocks is not None:
         checks.token_numbers(call.blocks.shape[2], block_counts=call.counts)
         is_unknown = counted(call.blocks, call.counts) == NO_CHOICE.value
         checks.values("blocks", call.blocks, is_unknown, "from a selection that had good values")
     if call.bias is not None:
-        is_live = torch.arange(call.bias.shape[2], device=live.device) < live
+        is_live = torch.arange(call.bias.shape[2], device=valid.device) < valid
         checks.logits("block_bias", call.bias, is_live)
     checks.logits("sinks", call.sinks)
     checks.finite(alibi_slopes=call.slopes, k_scale=call.k_scales, v_scale=call.v_scales)
-
-
-def counted(blocks: Tensor, counts: Tensor | None) -> Tensor:
-    """The lists, with -1 in place of the entries that are not read."""
-    if counts is None:
-        return blocks
-    slots = torch.arange(blocks.shape[2], device=blocks.device)
-    return blocks.masked_fill(slots >= counts[:, None, None], -1)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sparse_attn.core.caches import capacity_of
+from sparse_attn.core.paging import capacity_of
 
 
 class Call(NamedTuple):

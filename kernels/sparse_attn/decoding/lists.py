@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from sparse_attn.core.numerics import any_of
-from sparse_attn.core.views import entry, reveal
+from sparse_attn.core.tensors import entry, reveal
 
 PASS = tl.constexpr(256)  # entries that are tested for their order at once
 OWN, EARLIER = tl.constexpr(32), tl.constexpr(64)  # entries that are compared at once

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparse_attn.core.caches import capacity_of, pages_of
-from sparse_attn.core.launch import Launch, ceil_div
 from sparse_attn.core.numerics import any_of
-from sparse_attn.core.views import entry, is_index, load_clamped, reveal, table
+from sparse_attn.core.paging import capacity_of, pages_of
+from sparse_attn.core.tensors import entry, is_index, load_clamped, reveal, table
+from sparse_attn.runtime.launch import Launch
 
 ENTRIES = tl.constexpr(256)  # of a page table, read at once
 
@@ -46,7 +46,7 @@ def plan_users(
     users = lengths.new_zeros(len(k), dtype=torch.int32)
     (pages, page_size), chunks = (
         pages_of(k, page_table),
-        ceil_div(page_table.shape[1], ENTRIES.value),
+        triton.cdiv(page_table.shape[1], ENTRIES.value),
     )
     sizes = capacity_of(k, page_table), tokens, chunks, page_size
     args = users, pages, table(lengths), table(starts), *sizes

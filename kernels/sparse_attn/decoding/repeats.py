@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_attn.core.device import describe
-from sparse_attn.core.launch import MAX_PROGRAMS
-from sparse_attn.core.replay import Recording, guard
 from sparse_attn.decoding.call import Call
 from sparse_attn.decoding.plan import allocate, plan
+from sparse_attn.runtime.device import describe
+from sparse_attn.runtime.launch import MAX_PROGRAMS
+from sparse_attn.runtime.replay import Recording, guard
 
 MOST_KEYS = 1024  # a cache that is sliced anew for each token makes a key for each
 MOST_ALIKE = 8  # recordings under one key

@@ -7,11 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparse_attn.core import launch
-from sparse_attn.core.autograd import refuse_backward
-from sparse_attn.core.backends import chosen
-from sparse_attn.core.reference import nan_where, result_dtypes, working_dtype
-from sparse_attn.core.views import (
+from sparse_attn.core.tensors import (
     disguise,
     entry,
     load_clamped,
@@ -22,6 +18,10 @@ from sparse_attn.core.views import (
     table,
     view,
 )
+from sparse_attn.reference.common import nan_where, result_dtypes, working_dtype
+from sparse_attn.runtime import launch
+from sparse_attn.runtime.autograd import refuse_backward
+from sparse_attn.runtime.backends import chosen
 
 ROWS = 16  # heads of tokens, for one program
 
@@ -41,19 +41,19 @@ def rotary_of(cos: Tensor | None, sin: Tensor | None) -> tuple[Rotary | None, in
 
 @triton.jit
 def load_rotated(
-    x, batch, heads, tokens, live, rotary, positions,
+    x, batch, heads, tokens, valid, rotary, positions,
     SIZE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
 ):  # fmt: skip
     """Rows of x in fp32, with their first 2 * PAIRS channels turned."""
     starts, channels = row_starts(x, batch, heads, tokens)[:, None], tl.arange(0, padded(SIZE))
     channels = channels[None, :].to(tl.int64)
-    rows = tl.load(starts + channels * x.strides[3], live[:, None] & (channels < SIZE), 0.0)
+    rows = tl.load(starts + channels * x.strides[3], valid[:, None] & (channels < SIZE), 0.0)
     rows = rows.to(tl.float32)
     if rotary is not None:
         leads = channels % 2 == 0 if INTERLEAVED else channels < PAIRS
         pair = channels // 2 if INTERLEAVED else channels % PAIRS
         partner = channels + tl.where(leads, 1, -1) * (1 if INTERLEAVED else PAIRS)
-        turns = live[:, None] & (channels < 2 * PAIRS)
+        turns = valid[:, None] & (channels < 2 * PAIRS)
         others = tl.load(starts + partner * x.strides[3], turns, 0.0).to(tl.float32)
         index = (tl.minimum(positions, reveal(rotary.last))[:, None], pair)
         cos = tl.load(entry(rotary.cos, index), turns, 1.0).to(tl.float32)
@@ -71,10 +71,10 @@ def rotate_rows(
     """Turn token t of batch row b to the position lengths[b] + pace * t."""
     tiles = tl.cdiv(members, ROWS)
     batch, member = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
-    head, token, real = member % heads, member // heads, member < members
+    head, token, valid = member % heads, member // heads, member < members
     positions = load_clamped(lengths, batch, 0, 2**30) + pace * token
-    rows = load_rotated(x, batch, head, token, real, rotary, positions, SIZE, PAIRS, INTERLEAVED)
-    store_rows(out, batch, head, token, real, rows, SIZE)
+    rows = load_rotated(x, batch, head, token, valid, rotary, positions, SIZE, PAIRS, INTERLEAVED)
+    store_rows(out, batch, head, token, valid, rows, SIZE)
 
 
 def plan_rotation(
@@ -83,7 +83,7 @@ def plan_rotation(
     (batch, tokens, heads, size), (rotary, pairs) = x.shape, rotary_of(cos, sin)
     args = view(x.transpose(1, 2)), view(out.transpose(1, 2)), table(lengths), rotary
     sizes = heads, tokens * heads, pace, size, pairs, interleaved, ROWS
-    programs = batch * launch.ceil_div(tokens * heads, ROWS)
+    programs = batch * triton.cdiv(tokens * heads, ROWS)
     return launch.Launch(rotate_rows, programs, (*args, *sizes), {})
 
 

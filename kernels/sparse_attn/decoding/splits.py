@@ -7,11 +7,11 @@ from sweeps on an H100.
 import functools
 
 import torch
+import triton
 
-from sparse_attn.core import checks
-from sparse_attn.core.device import describe
-from sparse_attn.core.launch import ceil_div
-from sparse_attn.decoding.configs import CROWD, STEP_BYTES
+from sparse_attn.decoding.settings import CROWD, STEP_BYTES
+from sparse_attn.runtime import checks
+from sparse_attn.runtime.device import describe
 
 RESIDENT = 3  # programs that fit on a multiprocessor at once; twice as many in a crowd
 SATURATING = 0.57  # lone programs for each multiprocessor whose rates add up to the bandwidth
@@ -30,8 +30,8 @@ def modelled_time(units: int, steps: int, splits: int, multiprocessors: int) -> 
     """The time to cut each of `units` lists of `steps` steps into `splits` shares."""
 
     def wave(programs: int) -> float:
-        neighbours = ceil_div(programs, multiprocessors) - 1
-        slowest_program = ceil_div(steps, splits) * (1 + SHARING_COST * neighbours)
+        neighbours = triton.cdiv(programs, multiprocessors) - 1
+        slowest_program = triton.cdiv(steps, splits) * (1 + SHARING_COST * neighbours)
         streaming = programs * (steps / splits) / (SATURATING * multiprocessors)
         return WAVE_COST + (slowest_program**KNEE + streaming**KNEE) ** (1 / KNEE)
 
@@ -76,11 +76,11 @@ def choose_splits(
     units = checks.integer("batch", batch, 0) * checks.integer("key_heads", key_heads, 1)
     checks.option("dtype", dtype, (*checks.FLOATS, checks.FP8))
     key_bytes = 2 * checks.integer("head_size", head_size, 1, checks.MAX_HEAD_SIZE) * dtype.itemsize
-    steps = ceil_div(checks.integer("keys", keys, 0) * key_bytes, STEP_BYTES)
+    steps = triton.cdiv(checks.integer("keys", keys, 0) * key_bytes, STEP_BYTES)
     if multiprocessors is None:
         if not torch.cuda.is_available():
             raise ValueError("multiprocessors must be given where there is no GPU, got None")
-        multiprocessors = describe(torch.device(torch.cuda.current_device())).multiprocessors
+        multiprocessors = describe(torch.device(torch.cuda.current_device())).sm_count
     checks.option("uneven", uneven, (False, True))
     multiprocessors = checks.integer("multiprocessors", multiprocessors, 1)
     least = DEALT_SPLITS if uneven and batch > 1 and steps >= LONG_ROW else 1

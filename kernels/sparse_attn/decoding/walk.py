@@ -1,6 +1,6 @@
 """Which queries a decoding program has, and which keys each of its steps takes.
 
-Think of a row's listed blocks as laid end to end. A step takes the next `keys_per_step` keys of
+Think of a row's listed blocks as laid end to end. A step takes the next `BLOCK_N` keys of
 that line, whatever the block size, as a few runs of consecutive tokens.
 """
 
@@ -10,10 +10,9 @@ import triton
 import triton.language as tl
 
 from sparse_attn.core.block_lists import NO_CHOICE
-from sparse_attn.core.caches import is_bad_row, page_numbers, within_page
-from sparse_attn.core.checks import MAX_TOKENS
-from sparse_attn.core.launch import prefetch
-from sparse_attn.core.views import (
+from sparse_attn.core.paging import is_bad_row, page_numbers, within_page
+from sparse_attn.core.pdl import prefetch
+from sparse_attn.core.tensors import (
     entry,
     is_index,
     is_outside,
@@ -23,25 +22,26 @@ from sparse_attn.core.views import (
     row_starts,
 )
 from sparse_attn.decoding.lists import own_list, read_entries
+from sparse_attn.runtime.checks import MAX_TOKENS
 
 NOWHERE = tl.constexpr(MAX_TOKENS)  # a token that is past every row's length
 UNKNOWN = tl.constexpr(MAX_TOKENS + MAX_TOKENS // 2)  # the same, for an entry of NO_CHOICE
 
 
-class Shape(NamedTuple):
+class Config(NamedTuple):
     """What the kernel is compiled for."""
 
-    key_size: int
-    value_size: int
+    head_dim: int
+    head_dim_v: int
     group: int  # query heads that share a key head
     rows: int  # queries in one program's tile
     block_size: int
     page_size: int
-    keys_per_step: int
+    BLOCK_N: int
     piece: int  # of a step, which never leaves its block
     run: int  # of a piece, which never leaves its page
     precise: bool  # for the softcap's tanh
-    overlaps: bool  # starts while the kernel before it ends, and lets the combine do the same
+    uses_pdl: bool  # starts while the kernel before it ends, and lets the combine do the same
 
 
 class Band(NamedTuple):
@@ -59,7 +59,7 @@ class Tile(NamedTuple):
     key_head: tl.tensor
     heads: tl.tensor  # [rows]
     tokens: tl.tensor  # [rows], counted from the first query token
-    real: tl.tensor  # [rows]
+    valid: tl.tensor  # [rows]
 
 
 class Row(NamedTuple):
@@ -70,27 +70,27 @@ class Row(NamedTuple):
 
 
 @triton.jit
-def locate(key_heads, splits, band, SHAPE: tl.constexpr):
+def locate(key_heads, splits, band, CONFIG: tl.constexpr):
     """This program's queries, and its split."""
-    members = SHAPE.group * (1 if band is None else reveal(band.tokens))
-    tiles = tl.cdiv(members, SHAPE.rows)
+    members = CONFIG.group * (1 if band is None else reveal(band.tokens))
+    tiles = tl.cdiv(members, CONFIG.rows)
     tile, program = tl.program_id(0) % tiles, tl.program_id(0) // tiles
     key_head, program = program % key_heads, program // key_heads
-    member = tile * SHAPE.rows + tl.arange(0, SHAPE.rows)
-    heads, tokens = key_head * SHAPE.group + member % SHAPE.group, member // SHAPE.group
+    member = tile * CONFIG.rows + tl.arange(0, CONFIG.rows)
+    heads, tokens = key_head * CONFIG.group + member % CONFIG.group, member // CONFIG.group
     return Tile(program // splits, key_head, heads, tokens, member < members), program % splits
 
 
 @triton.jit
-def prefetch_list(lists, tile, split, splits, SHAPE: tl.constexpr):
+def prefetch_list(lists, tile, split, splits, CONFIG: tl.constexpr):
     """Warm the L2 cache with this split's first entry of a full list, while an earlier kernel runs.
 
     With no counts, `own_steps` needs this same share, and so finds its division done.
     """
     if lists.blocks is not None:
         width = reveal(lists.width).to(tl.int32)
-        first, _ = share(tl.cdiv(width * SHAPE.block_size, SHAPE.keys_per_step), split, splits)
-        slot = tl.minimum(first * SHAPE.keys_per_step // SHAPE.block_size, width - 1)
+        first, _ = share(tl.cdiv(width * CONFIG.block_size, CONFIG.BLOCK_N), split, splits)
+        slot = tl.minimum(first * CONFIG.BLOCK_N // CONFIG.block_size, width - 1)
         prefetch(entry(lists.blocks, (tile.batch, tile.key_head, tl.maximum(slot, 0))))
 
 
@@ -124,42 +124,42 @@ def share(steps, split, splits):
 
 
 @triton.jit
-def own_steps(lists, batch, row, split, splits, SHAPE: tl.constexpr):
+def own_steps(lists, batch, row, split, splits, CONFIG: tl.constexpr):
     """This split's first step and its end, and how many entries the row's lists have."""
     if lists.blocks is None:  # every block, from the first step that a window reaches
-        skipped = row.oldest // SHAPE.keys_per_step
-        first, end = share(tl.cdiv(row.length, SHAPE.keys_per_step) - skipped, split, splits)
+        skipped = row.oldest // CONFIG.BLOCK_N
+        first, end = share(tl.cdiv(row.length, CONFIG.BLOCK_N) - skipped, split, splits)
         return skipped + first, skipped + end, 0
     else:
         listed = reveal(lists.width).to(tl.int32)
         if lists.counts is not None:
             listed = load_clamped(lists.counts, batch, 0, listed)
-        first, end = share(tl.cdiv(listed * SHAPE.block_size, SHAPE.keys_per_step), split, splits)
+        first, end = share(tl.cdiv(listed * CONFIG.block_size, CONFIG.BLOCK_N), split, splits)
         return first, end, listed
 
 
 @triton.jit
-def positions(step, SIZE: tl.constexpr, SHAPE: tl.constexpr):
+def positions(step, SIZE: tl.constexpr, CONFIG: tl.constexpr):
     """Where each SIZE keys of a step start, on the line of listed blocks."""
-    starts = tl.arange(0, SHAPE.keys_per_step // SIZE) * SIZE
-    return (step * SHAPE.keys_per_step + starts).to(tl.uint32)  # cheaper to divide
+    starts = tl.arange(0, CONFIG.BLOCK_N // SIZE) * SIZE
+    return (step * CONFIG.BLOCK_N + starts).to(tl.uint32)  # cheaper to divide
 
 
 @triton.jit
-def own_entries(lists, listed, tile, key_heads, first, end, SHAPE: tl.constexpr):
+def own_entries(lists, listed, tile, key_heads, first, end, CONFIG: tl.constexpr):
     """The list for the steps from `first` to `end`, with no block in it that came before."""
     if lists.blocks is None:
         return 0  # nothing will read it
     else:
-        first_entry = first * SHAPE.keys_per_step // SHAPE.block_size
-        end_entry = tl.minimum(tl.cdiv(end * SHAPE.keys_per_step, SHAPE.block_size), listed)
+        first_entry = first * CONFIG.BLOCK_N // CONFIG.block_size
+        end_entry = tl.minimum(tl.cdiv(end * CONFIG.BLOCK_N, CONFIG.block_size), listed)
         return own_list(lists, tile.batch, tile.key_head, key_heads, first_entry, end_entry)
 
 
 @triton.jit
-def block_numbers(lists, entries, step, SHAPE: tl.constexpr):
+def block_numbers(lists, entries, step, CONFIG: tl.constexpr):
     """The list's entry for each piece of a step; -1 past the program's last."""
-    slots = (positions(step, SHAPE.piece, SHAPE) // SHAPE.block_size).to(tl.int32)
+    slots = (positions(step, CONFIG.piece, CONFIG) // CONFIG.block_size).to(tl.int32)
     if lists.blocks is None:
         return slots
     else:
@@ -176,22 +176,22 @@ def spread(x, TIMES: tl.constexpr):
 
 
 @triton.jit
-def find_runs(numbers, pages, tile, row, step, SHAPE: tl.constexpr):
+def find_runs(numbers, pages, tile, row, step, CONFIG: tl.constexpr):
     """Each run's first token, which is NOWHERE or beyond if it has none, and its page."""
     # Test the number before multiplying it: junk could wrap around to a live token.
-    exists = is_index(numbers, tl.cdiv(row.length, SHAPE.block_size))
-    offsets = (positions(step, SHAPE.piece, SHAPE) % SHAPE.block_size).to(tl.int32)
+    exists = is_index(numbers, tl.cdiv(row.length, CONFIG.block_size))
+    offsets = (positions(step, CONFIG.piece, CONFIG) % CONFIG.block_size).to(tl.int32)
     missing = tl.where(numbers == NO_CHOICE, UNKNOWN, NOWHERE)
-    pieces = tl.where(exists, numbers.to(tl.int32) * SHAPE.block_size + offsets, missing)
-    within = tl.arange(0, SHAPE.keys_per_step // SHAPE.run) * SHAPE.run % SHAPE.piece
-    origins = spread(pieces, SHAPE.piece // SHAPE.run)
+    pieces = tl.where(exists, numbers.to(tl.int32) * CONFIG.block_size + offsets, missing)
+    within = tl.arange(0, CONFIG.BLOCK_N // CONFIG.run) * CONFIG.run % CONFIG.piece
+    origins = spread(pieces, CONFIG.piece // CONFIG.run)
     firsts = origins + within
-    if SHAPE.run == SHAPE.page_size:  # a piece's pages are side by side in the table: one address
-        tokens, ahead = row.start + origins, within // SHAPE.run
+    if CONFIG.run == CONFIG.page_size:  # a piece's pages are side by side in the table: one address
+        tokens, ahead = row.start + origins, within // CONFIG.run
     else:
         tokens, ahead = row.start + firsts, 0
     is_live = firsts < row.length
-    return firsts, page_numbers(pages, tile.batch, tokens, is_live, SHAPE.page_size, ahead)
+    return firsts, page_numbers(pages, tile.batch, tokens, is_live, CONFIG.page_size, ahead)
 
 
 @triton.jit
@@ -204,32 +204,32 @@ def has_bad_sizes(lengths, starts, lists, batch, capacity):
 
 
 @triton.jit
-def bad_runs(firsts, page, pages, row, SHAPE: tl.constexpr):
+def bad_runs(firsts, page, pages, row, CONFIG: tl.constexpr):
     """The runs that a query should see and cannot: not chosen, or on a page past the pool."""
     is_bad = firsts >= UNKNOWN
     if pages is not None:
-        is_bad |= (page >= reveal(pages.pool)) & (firsts + SHAPE.run > row.oldest)
+        is_bad |= (page >= reveal(pages.pool)) & (firsts + CONFIG.run > row.oldest)
     return is_bad
 
 
 @triton.jit
-def gather_tokens(firsts, page, pages, row, band, SHAPE: tl.constexpr):
+def gather_tokens(firsts, page, pages, row, band, CONFIG: tl.constexpr):
     """A step's tokens, which of them may be read, and the cache's two indices of their runs."""
-    slot, exists = within_page(pages, page, row.start + firsts, True, SHAPE.page_size)
+    slot, exists = within_page(pages, page, row.start + firsts, True, CONFIG.page_size)
     if pages is not None:
-        firsts, page = tl.where(exists, firsts, NOWHERE), spread(page, SHAPE.run)
-    tokens = spread(firsts, SHAPE.run) + tl.arange(0, SHAPE.keys_per_step) % SHAPE.run
-    live = tokens < row.length
+        firsts, page = tl.where(exists, firsts, NOWHERE), spread(page, CONFIG.run)
+    tokens = spread(firsts, CONFIG.run) + tl.arange(0, CONFIG.BLOCK_N) % CONFIG.run
+    valid = tokens < row.length
     if band is not None:
-        live &= tokens >= row.oldest
-    return tokens, live, page, spread(slot, SHAPE.run)
+        valid &= tokens >= row.oldest
+    return tokens, valid, page, spread(slot, CONFIG.run)
 
 
 @triton.jit
-def load_runs(x, plane, head, slot, live, SIZE: tl.constexpr, SHAPE: tl.constexpr):
+def load_runs(x, plane, head, slot, valid, SIZE: tl.constexpr, CONFIG: tl.constexpr):
     """A step's keys or values. The keys of a run share the 64-bit products of its address."""
-    within = (tl.arange(0, SHAPE.keys_per_step) % SHAPE.run)[:, None].to(tl.int64)
+    within = (tl.arange(0, CONFIG.BLOCK_N) % CONFIG.run)[:, None].to(tl.int64)
     channels = tl.arange(0, padded(SIZE))[None, :].to(tl.int64)
     offsets = within * x.strides[2] + channels * x.strides[3]
     addresses = row_starts(x, plane, head, slot)[:, None] + offsets
-    return tl.load(addresses, mask=live[:, None] & (channels < SIZE), other=0.0)
+    return tl.load(addresses, mask=valid[:, None] & (channels < SIZE), other=0.0)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_attn.core import checks
-from sparse_attn.core.autocast import in_one_dtype
 from sparse_attn.dense.call import Call, unpack
+from sparse_attn.runtime import checks
+from sparse_attn.runtime.autocast import in_one_dtype
 
 # A band's edges are sums of a few token numbers, in int32, and are disguised.
 MAX_DENSE_TOKENS = 2**28

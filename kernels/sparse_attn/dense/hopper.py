@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from sparse_attn.core.modifiers import modify
-from sparse_attn.core.softmax import HIDDEN
+from sparse_attn.core.score_mod import apply_score_mod
+from sparse_attn.core.softmax import NEG_INF
 from sparse_attn.core.tma import plane_number
 from sparse_attn.dense.walk import find_tile, keys_seen
-from sparse_attn.hopper.copies import copy_box
-from sparse_attn.hopper.pipeline import run_pipeline
-from sparse_attn.hopper.registers import past
+from sparse_attn.tiled.hopper.copies import copy_box
+from sparse_attn.tiled.hopper.forward import run_pipeline
+from sparse_attn.tiled.hopper.registers import past
 
 
 class Work(NamedTuple):
@@ -28,54 +28,56 @@ class Work(NamedTuple):
 
 
 @gluon.jit
-def find(problem, job, SHAPE: gl.constexpr):
-    sequence, head, first = find_tile(problem[0], job, SHAPE.own, True)
-    walk = keys_seen(sequence, first, SHAPE.own, SHAPE.step)
-    steps = (walk.end - walk.first + SHAPE.step - 1) // SHAPE.step
+def find(problem, job, CONFIG: gl.constexpr):
+    sequence, head, first = find_tile(problem[0], job, CONFIG.own, True)
+    walk = keys_seen(sequence, first, CONFIG.own, CONFIG.step)
+    steps = (walk.end - walk.first + CONFIG.step - 1) // CONFIG.step
     work = Work(sequence.batch, head, sequence, first, walk.first)
-    return work, gl.maximum(steps, 1), walk.end - SHAPE.step  # with no keys, one step, all hidden
+    return work, gl.maximum(steps, 1), walk.end - CONFIG.step  # with no keys, one step, all hidden
 
 
 @gluon.jit
-def advance(work, corner, step, SHAPE: gl.constexpr):
-    return corner - SHAPE.step
+def advance(work, corner, step, CONFIG: gl.constexpr):
+    return corner - CONFIG.step
 
 
 @gluon.jit
-def fetch_queries(source, work, slot, barrier, SHAPE: gl.constexpr):
+def fetch_queries(source, work, slot, barrier, CONFIG: gl.constexpr):
     descriptor, plane = source[0], plane_number(source[1], work.batch, work.head)
     copy_box(descriptor, [plane, work.sequence.q_base + work.first_query, 0], slot, barrier)
 
 
 @gluon.jit
-def fetch_keys(source, work, corner, step, slot, barrier, SHAPE: gl.constexpr):
-    descriptor, plane = source[0], plane_number(source[1], work.batch, work.head // SHAPE.group)
+def fetch_keys(source, work, corner, step, slot, barrier, CONFIG: gl.constexpr):
+    descriptor, plane = source[0], plane_number(source[1], work.batch, work.head // CONFIG.group)
     origin = work.sequence.k_base + work.first_key
     copy_box(descriptor, [plane, origin, corner - work.first_key, 0], slot, barrier)
 
 
 @gluon.jit
-def mask(scores, lanes, problem, work, corner, step, IS_FIRST: gl.constexpr, SHAPE: gl.constexpr):
-    scores = modify(scores, problem[1], work.batch, work.head, 0, SHAPE.precise)[0]
+def mask(scores, lanes, problem, work, corner, step, IS_FIRST: gl.constexpr, CONFIG: gl.constexpr):
+    scores = apply_score_mod(scores, problem[1], work.batch, work.head, 0, CONFIG.precise)[0]
     queries = work.first_query + lanes[0]
     if IS_FIRST:
         last = queries + work.sequence.after - corner
-        scores = gl.where(past(lanes[1], last) <= 0, scores, HIDDEN)
-    if corner < gl.maximum(work.first_key, work.first_query + SHAPE.own - 1 - work.sequence.before):
+        scores = gl.where(past(lanes[1], last) <= 0, scores, NEG_INF)
+    if corner < gl.maximum(
+        work.first_key, work.first_query + CONFIG.own - 1 - work.sequence.before
+    ):
         first = gl.maximum(work.first_key, queries - work.sequence.before) - corner
-        scores = gl.where(past(lanes[1], first) >= 0, scores, HIDDEN)
+        scores = gl.where(past(lanes[1], first) >= 0, scores, NEG_INF)
     return scores
 
 
 @gluon.jit
-def query_tokens(work, lanes, SHAPE: gl.constexpr):
+def query_tokens(work, lanes, CONFIG: gl.constexpr):
     queries = work.first_query + lanes
     return work.sequence.q_base + queries, queries < work.sequence.queries
 
 
 @gluon.jit
-def attend_dense_hopper(jobs, q, k, v, planes, out, lse, problem, mods, SHAPE: gl.constexpr):
+def attend_dense_hopper(jobs, q, k, v, planes, out, lse, problem, score_mod, CONFIG: gl.constexpr):
     run_pipeline(
-        jobs, ((q, planes[0]), (k, planes[1]), (v, planes[2])), (out, lse), (problem, mods),
-        mods.outer, find, advance, fetch_queries, fetch_keys, mask, query_tokens, SHAPE,
+        jobs, ((q, planes[0]), (k, planes[1]), (v, planes[2])), (out, lse), (problem, score_mod),
+        score_mod.outer, find, advance, fetch_queries, fetch_keys, mask, query_tokens, CONFIG,
     )  # fmt: skip

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_attn.core import launch
-from sparse_attn.core.autograd import no_backward
-from sparse_attn.core.device import describe
-from sparse_attn.core.gradients import wide_rows
 from sparse_attn.dense.arguments import check_values
 from sparse_attn.dense.call import Call, unpack
 from sparse_attn.dense.plan import plan_attention, plan_gradients
-from sparse_attn.hopper.support import backward_backend
+from sparse_attn.runtime import launch
+from sparse_attn.runtime.autograd import no_backward
+from sparse_attn.runtime.device import describe
+from sparse_attn.tiled.gradients import wide_rows
+from sparse_attn.tiled.hopper.support import backward_backend
 
 CALL_SCHEMA = (  # the fields of Call
     "Tensor[] inputs, Tensor? bias, Tensor? slopes, Tensor? q_offsets, Tensor? k_offsets, "

@@ -5,35 +5,36 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import triton
 from torch import Tensor
 
 from sparse_attn.core import tma
-from sparse_attn.core.bad_rows import Range, plan_bad_rows
-from sparse_attn.core.configs import Configs
-from sparse_attn.core.device import Device
 from sparse_attn.core.dropout import dropout
-from sparse_attn.core.gradients import Saved, save
-from sparse_attn.core.launch import Launch, ceil_div
-from sparse_attn.core.modifiers import modifiers, needs_precise_tanh
-from sparse_attn.core.views import disguise, table, view
+from sparse_attn.core.score_mod import make_score_mod, needs_precise_tanh
+from sparse_attn.core.tensors import disguise, table, view
 from sparse_attn.dense.backward import key_gradients, query_gradients
 from sparse_attn.dense.call import Call, unpack
 from sparse_attn.dense.configs import dense_configs
 from sparse_attn.dense.forward import attend_dense
-from sparse_attn.dense.offsets import plan_offsets
-from sparse_attn.dense.walk import Problem, Shape
-from sparse_attn.hopper import support
-from sparse_attn.hopper.sums import plan_sums
+from sparse_attn.dense.walk import Config, Problem
+from sparse_attn.patterns.offsets import plan_offsets
+from sparse_attn.runtime.device import Device
+from sparse_attn.runtime.launch import Launch
+from sparse_attn.tiled.bad_rows import Range, plan_bad_rows
+from sparse_attn.tiled.gradients import Saved, save
+from sparse_attn.tiled.hopper import support
+from sparse_attn.tiled.hopper.dq_accum import plan_dq_accum
+from sparse_attn.tiled.settings import AllSettings
 
 L2_BUDGET = 16 * 2**20  # for the tokens that one section's programs walk
 SHORT = 64  # queries: so few leave most of a large tile empty
 
 
-def lay_out(call: Call, own: int, step: int, of_queries: bool) -> tuple[int, Problem, Shape]:
+def lay_out(call: Call, own: int, step: int, of_queries: bool) -> tuple[int, Problem, Config]:
     """The programs, sizes and compiled shape of a kernel that owns queries, or keys."""
     q, k, v = call.qkv()
     sequences, heads, tokens, _ = (q if of_queries else k).shape
-    tiles, planes = ceil_div(tokens, own), sequences * heads
+    tiles, planes = triton.cdiv(tokens, own), sequences * heads
     if call.q_offsets is not None:
         tiles, planes = tokens // own + sequences, heads if sequences else 0
     walked = call.longest_k if of_queries else call.longest_q
@@ -46,7 +47,7 @@ def lay_out(call: Call, own: int, step: int, of_queries: bool) -> tuple[int, Pro
         *map(table, (call.q_offsets, call.k_offsets, call.starts, call.lengths)),
     )
     group, precise = q.shape[1] // k.shape[1], needs_precise_tanh(q.dtype, call.softcap)
-    return planes * tiles, problem, Shape(k.shape[3], v.shape[3], group, own, step, precise)
+    return planes * tiles, problem, Config(k.shape[3], v.shape[3], group, own, step, precise)
 
 
 def pairs(call: Call, x: Tensor) -> Tensor:
@@ -56,16 +57,16 @@ def pairs(call: Call, x: Tensor) -> Tensor:
 
 
 def score_options(call: Call) -> tuple[Any, ...]:
-    """The kernels' arguments `mods`, `bias` and `drop`."""
+    """The kernels' arguments `score_mod`, `bias` and `drop`."""
     slopes = None if call.slopes is None else call.slopes.expand(call.sequences, -1)
     return (
-        modifiers(call.factor(), call.softcap, slopes, call.bias is not None),
+        make_score_mod(call.factor(), call.softcap, slopes, call.bias is not None),
         None if call.bias is None else view(pairs(call, call.bias)),
         dropout(call.seed, call.dropout_p),
     )
 
 
-def configs_for(call: Call, device: Device) -> Configs:
+def configs_for(call: Call, device: Device) -> AllSettings:
     q, _, v = unpack(call.inputs)
     is_light = call.bias is None and call.seed is None and call.longest_q > SHORT
     return dense_configs(device, max(q.shape[-1], v.shape[-1]), q.element_size(), is_light)
@@ -119,8 +120,8 @@ def plan_forward(call: Call, out: Tensor, lse: Tensor, device: Device, backend: 
 def plan_hopper(call: Call, results: tuple[Any, Any], device: Device) -> Launch:
     # Imported here, because Gluon is experimental and only some Triton releases have ours.
     from sparse_attn.dense.hopper import attend_dense_hopper
-    from sparse_attn.hopper.copies import descriptor, descriptor_from_origin
-    from sparse_attn.hopper.jobs import persistent
+    from sparse_attn.tiled.hopper.copies import descriptor, descriptor_from_origin
+    from sparse_attn.tiled.hopper.scheduler import persistent
 
     q, k, v = call.qkv()
     programs, problem, shape = lay_out(call, support.QUERIES, support.KEYS, of_queries=True)
@@ -135,7 +136,7 @@ def plan_hopper(call: Call, results: tuple[Any, Any], device: Device) -> Launch:
 
 def plan_hopper_backward(call: Call, saved: Saved, grads: tuple[Any, ...]) -> Launch:
     from sparse_attn.dense.hopper_backward import dense_gradients_hopper
-    from sparse_attn.hopper.copies import descriptor_from_origin
+    from sparse_attn.tiled.hopper.copies import descriptor_from_origin
 
     programs, problem, shape = lay_out(call, support.KEYS, support.BACKWARD_QUERIES, False)
     walked = saved.q.data, saved.grad_out.data
@@ -173,7 +174,7 @@ def plan_backward(
     is_plain = scores[0].inner is None and call.seed is None and k.shape[2] > 0
     is_faster = call.longest_q > SHORT
     if is_plain and support.takes_backward((q, k, v, grad_out), device, backend, is_faster):
-        begin, sums, end = plan_sums(saved, (out, lse, grad_lse), grad_q.data, call.factor())
+        begin, sums, end = plan_dq_accum(saved, (out, lse, grad_lse), grad_q.data, call.factor())
         return [begin, plan_hopper_backward(call, saved, (sums, grad_k, grad_v)), end]
 
     programs, problem, shape = lay_out(call, *configs.queries[:2], of_queries=True)

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from sparse_attn.core.views import load_clamped, reveal
+from sparse_attn.core.tensors import load_clamped, reveal
 
 
-class Shape(NamedTuple):
+class Config(NamedTuple):
     """What a dense kernel is compiled for."""
 
-    key_size: int
-    value_size: int
+    head_dim: int
+    head_dim_v: int
     group: int  # query heads that share a key head
     own: int  # tokens in the tile that a program owns
     step: int  # tokens of the other side in one step

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparse_attn.core import checks
-from sparse_attn.core.checks import Triple
+from sparse_attn.runtime import checks
+from sparse_attn.runtime.checks import Triple
 
 
 def deal(costs: Sequence[int], count: int) -> list[list[int]]:

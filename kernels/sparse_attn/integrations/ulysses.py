@@ -17,13 +17,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparse_attn.core import checks
-from sparse_attn.core.checks import Triple
 from sparse_attn.integrations.ranks import Ranks, deal
+from sparse_attn.patterns.tile_order import video_tokens
+from sparse_attn.runtime import checks
+from sparse_attn.runtime.checks import Triple
 from sparse_attn.tile.arguments import checked_call
-from sparse_attn.tile.order import video_tokens
-from sparse_attn.windows.attend import attend
-from sparse_attn.windows.geometry import pairs
+from sparse_attn.window_search.attend import attend
+from sparse_attn.window_search.geometry import pairs
 
 __all__ = ["gather", "shard", "sliding_tile_attention"]
 

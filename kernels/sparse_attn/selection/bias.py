@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparse_attn.core.device import Device
-from sparse_attn.core.launch import Launch, early_start, take_turn
-from sparse_attn.core.views import disguise, entry, table
+from sparse_attn.core.pdl import pdl_options, pdl_wait
+from sparse_attn.core.tensors import disguise, entry, table
+from sparse_attn.runtime.device import Device
+from sparse_attn.runtime.launch import Launch
 from sparse_attn.selection.scores import live_blocks
 from sparse_attn.selection.top import Budget, allowance
 
@@ -16,11 +17,11 @@ STEP = tl.constexpr(1024)
 @triton.jit(do_not_specialize=["heads", "group", "blocks", "width"])
 def centre_logits(
     logits, lists, bias, lengths, starts, budget, strength, heads, group, blocks, width,
-    BLOCK_SIZE: tl.constexpr, EARLY: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, USES_PDL: tl.constexpr,
 ):  # fmt: skip
     """A head's logits, less their mean over its listed blocks. The recent blocks take no part."""
     batch, head = tl.program_id(0) // heads, tl.program_id(0) % heads
-    take_turn(EARLY)
+    pdl_wait(USES_PDL)
     live, _, length, _ = live_blocks(lengths, starts, batch, blocks, BLOCK_SIZE)
     _, _, scored = allowance(budget, live, length, BLOCK_SIZE)
 
@@ -43,9 +44,9 @@ def plan_bias(
     logits: Tensor, lists: Tensor, bias: Tensor, lengths: Tensor, starts: Tensor | None,
     budget: Budget, strength: float, block_size: int, device: Device,
 ) -> Launch:  # fmt: skip
-    (batch, heads, blocks), early = logits.shape, device.has_dependent_launch
+    (batch, heads, blocks), uses_pdl = logits.shape, device.has_pdl
     args = (
         *map(table, (logits, lists, bias, lengths, starts)), Budget(*disguise(*budget)), strength,
-        heads, heads // lists.shape[1], blocks, lists.shape[2], block_size, early,
+        heads, heads // lists.shape[1], blocks, lists.shape[2], block_size, uses_pdl,
     )  # fmt: skip
-    return Launch(centre_logits, batch * heads, args, early_start(early))
+    return Launch(centre_logits, batch * heads, args, pdl_options(uses_pdl))

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparse_attn.core import launch
-from sparse_attn.core.autograd import refuse_backward
-from sparse_attn.core.device import describe
-from sparse_attn.selection.arguments import check_row_values, check_summary_values
+from sparse_attn.ops.selection_checks import check_row_values, check_summary_values
+from sparse_attn.runtime import launch
+from sparse_attn.runtime.autograd import refuse_backward
+from sparse_attn.runtime.device import describe
 from sparse_attn.selection.bias import plan_bias
 from sparse_attn.selection.scores import allocate_scores, plan_scores
 from sparse_attn.selection.summaries import Summaries, plan_summaries

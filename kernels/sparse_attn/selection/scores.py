@@ -7,28 +7,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparse_attn.core.caches import is_bad_row, live_tokens
-from sparse_attn.core.configs import size_class
-from sparse_attn.core.device import Device
-from sparse_attn.core.launch import Launch, ceil_div, early_start, power_of_two, take_turn
 from sparse_attn.core.numerics import as_mask, column_sums, round_to, row_products
-from sparse_attn.core.softmax import HIDDEN, LOG2_E, empty_state, weigh
-from sparse_attn.core.views import entry, load_rows, table, view
+from sparse_attn.core.paging import is_bad_row, live_tokens
+from sparse_attn.core.pdl import pdl_options, pdl_wait
+from sparse_attn.core.softmax import LOG2_E, NEG_INF, empty_state, softmax_weights
+from sparse_attn.core.tensors import entry, load_rows, table, view
+from sparse_attn.runtime.device import Device
+from sparse_attn.runtime.launch import Launch
 from sparse_attn.selection.summaries import Summaries, first_stale_block
+from sparse_attn.tiled.settings import size_class
 
 CHUNK_BYTES = 32 * 1024  # of summaries, for one program
 POOLED_ROWS = 16  # query heads in one product
 VOTES = 8192  # logits that the voting kernel holds at once
 
 
-class Shape(NamedTuple):
+class Config(NamedTuple):
     size: int
     group: int
     rows: int  # heads for one program; the whole group, except in a product
     block_size: int
     chunk: int  # blocks for one program, or for one step
     widens: bool  # means go to fp32, because rounding the queries to their dtype could lose bits
-    early: bool
+    uses_pdl: bool
 
 
 @triton.jit
@@ -44,14 +45,14 @@ def live_blocks(lengths, starts, batch, blocks, BLOCK_SIZE: tl.constexpr):
 
 
 @triton.jit
-def mean_queries(q, batch, key_head, tile, tokens, SHAPE: tl.constexpr):
+def mean_queries(q, batch, key_head, tile, tokens, CONFIG: tl.constexpr):
     """[rows, D] in fp32: each head of the group, averaged over the new tokens."""
-    member = tile * SHAPE.rows + tl.arange(0, SHAPE.rows)
-    heads, real = key_head * SHAPE.group + member, member < SHAPE.group
-    total = load_rows(q, batch, heads, 0, real, SHAPE.size).to(tl.float32)
+    member = tile * CONFIG.rows + tl.arange(0, CONFIG.rows)
+    heads, valid = key_head * CONFIG.group + member, member < CONFIG.group
+    total = load_rows(q, batch, heads, 0, valid, CONFIG.size).to(tl.float32)
     for token in range(1, tokens):
-        total += load_rows(q, batch, heads, token, real, SHAPE.size).to(tl.float32)
-    return total / tokens, heads, real
+        total += load_rows(q, batch, heads, token, valid, CONFIG.size).to(tl.float32)
+    return total / tokens, heads, valid
 
 
 @triton.jit
@@ -64,33 +65,33 @@ def upper_bounds(query, lows, highs):
 @triton.jit(do_not_specialize=["key_heads", "tokens", "blocks"])
 def score_summaries(
     q, lows, highs, covered, out, lengths, starts, scale, key_heads, tokens, blocks,
-    SHAPE: tl.constexpr,
+    CONFIG: tl.constexpr,
 ):  # fmt: skip
     """Bounds for a key head; or with no `highs`, each query head's logits for the means."""
-    TILES: tl.constexpr = (SHAPE.group + SHAPE.rows - 1) // SHAPE.rows
+    TILES: tl.constexpr = (CONFIG.group + CONFIG.rows - 1) // CONFIG.rows
     tile, program = tl.program_id(0) % TILES, tl.program_id(0) // TILES
     key_head, program = program % key_heads, program // key_heads
-    chunks = tl.cdiv(blocks, SHAPE.chunk)
-    batch, numbers = program // chunks, program % chunks * SHAPE.chunk + tl.arange(0, SHAPE.chunk)
-    take_turn(SHAPE.early)
-    count, start, length, is_bad = live_blocks(lengths, starts, batch, blocks, SHAPE.block_size)
-    live = numbers < first_stale_block(covered, batch, key_head, start, length, SHAPE.block_size)
+    chunks = tl.cdiv(blocks, CONFIG.chunk)
+    batch, numbers = program // chunks, program % chunks * CONFIG.chunk + tl.arange(0, CONFIG.chunk)
+    pdl_wait(CONFIG.uses_pdl)
+    count, start, length, is_bad = live_blocks(lengths, starts, batch, blocks, CONFIG.block_size)
+    live = numbers < first_stale_block(covered, batch, key_head, start, length, CONFIG.block_size)
     unscored = tl.where(
-        (numbers < count) | as_mask(is_bad), float("nan"), HIDDEN
+        (numbers < count) | as_mask(is_bad), float("nan"), NEG_INF
     )  # stale, or empty
-    low = load_rows(lows, batch, key_head, numbers, live, SHAPE.size)
+    low = load_rows(lows, batch, key_head, numbers, live, CONFIG.size)
     if highs is not None:
-        high = load_rows(highs, batch, key_head, numbers, live, SHAPE.size)
-    queries, heads, real = mean_queries(q, batch, key_head, tile, tokens, SHAPE)
+        high = load_rows(highs, batch, key_head, numbers, live, CONFIG.size)
+    queries, heads, valid = mean_queries(q, batch, key_head, tile, tokens, CONFIG)
     if highs is None:
-        if SHAPE.widens:
+        if CONFIG.widens:
             low = low.to(tl.float32)
         logits = row_products(round_to(queries, low.dtype), low) * scale
         logits = tl.where(live[None], logits, unscored[None])
         addresses = entry(out, (batch, heads[:, None], numbers[None]))
-        tl.store(addresses, logits, mask=real[:, None] & (numbers < blocks)[None])
+        tl.store(addresses, logits, mask=valid[:, None] & (numbers < blocks)[None])
     else:
-        query = tl.sum(queries, 0)[None] * (scale / SHAPE.group)
+        query = tl.sum(queries, 0)[None] * (scale / CONFIG.group)
         bounds = tl.where(live, upper_bounds(query, low, high), unscored)
         tl.store(entry(out, (batch, key_head, numbers)), bounds, mask=numbers < blocks)
 
@@ -104,31 +105,31 @@ def divide(x, y):
 
 
 @triton.jit(do_not_specialize=["key_heads", "blocks"])
-def vote(logits, out, lengths, starts, key_heads, blocks, SHAPE: tl.constexpr):
+def vote(logits, out, lengths, starts, key_heads, blocks, CONFIG: tl.constexpr):
     """Each head takes a softmax over the blocks, and its group takes the mean of those.
 
     A logit that is NaN stays out of the sum, so that only its own block's score is NaN.
     """
     batch, key_head = tl.program_id(0) // key_heads, tl.program_id(0) % key_heads
-    member, steps = tl.arange(0, SHAPE.rows)[:, None], tl.arange(0, SHAPE.chunk)
-    heads, real = key_head * SHAPE.group + member, member < SHAPE.group
-    take_turn(SHAPE.early)
-    count, _, _, is_bad = live_blocks(lengths, starts, batch, blocks, SHAPE.block_size)
+    member, steps = tl.arange(0, CONFIG.rows)[:, None], tl.arange(0, CONFIG.chunk)
+    heads, valid = key_head * CONFIG.group + member, member < CONFIG.group
+    pdl_wait(CONFIG.uses_pdl)
+    count, _, _, is_bad = live_blocks(lengths, starts, batch, blocks, CONFIG.block_size)
 
-    row_max, row_sum, _ = empty_state(SHAPE.rows, 1)
-    for first in range(0, count, SHAPE.chunk):
+    row_max, row_sum, _ = empty_state(CONFIG.rows, 1)
+    for first in range(0, count, CONFIG.chunk):
         numbers = (first + steps)[None]
-        tile = tl.load(entry(logits, (batch, heads, numbers)), real & (numbers < count), HIDDEN)
-        tile = tl.where(tile < -HIDDEN, tile, HIDDEN)
-        weights, decay, row_max, row_sum = weigh(row_max, row_sum, tile, LOG2_E)
+        tile = tl.load(entry(logits, (batch, heads, numbers)), valid & (numbers < count), NEG_INF)
+        tile = tl.where(tile < -NEG_INF, tile, NEG_INF)
+        weights, alpha, row_max, row_sum = softmax_weights(row_max, row_sum, tile, LOG2_E)
     shift = tl.where(row_sum > 0, row_max, 0.0)[:, None]
     total = tl.where(row_sum > 0, row_sum, 1.0)[:, None]
-    for first in range(0, blocks, SHAPE.chunk):
+    for first in range(0, blocks, CONFIG.chunk):
         numbers = (first + steps)[None]
-        tile = tl.load(entry(logits, (batch, heads, numbers)), real & (numbers < count), HIDDEN)
+        tile = tl.load(entry(logits, (batch, heads, numbers)), valid & (numbers < count), NEG_INF)
         shares = divide(tl.exp2(tile * LOG2_E - shift), total)
-        mean = divide(column_sums(shares), 1.0 * SHAPE.group)
-        votes = tl.where(numbers < count, mean[None], tl.where(is_bad, float("nan"), HIDDEN))
+        mean = divide(column_sums(shares), 1.0 * CONFIG.group)
+        votes = tl.where(numbers < count, mean[None], tl.where(is_bad, float("nan"), NEG_INF))
         tl.store(entry(out, (batch, key_head, numbers)), votes, mask=numbers < blocks)
 
 
@@ -146,13 +147,13 @@ def plan_scores(
     """The launches that fill `scores` and `logits`, from [B, T, Hq, D] queries."""
     data, block_size = summaries
     batch, key_heads, blocks, parts, size = data.shape
-    group, early = q.shape[2] // key_heads, device.has_dependent_launch
+    group, uses_pdl = q.shape[2] // key_heads, device.has_pdl
     is_pooled = summaries.is_pooled
     room = CHUNK_BYTES // 8 if device.is_cramped else CHUNK_BYTES
     widens = is_pooled and q.dtype != data.dtype
     item = 4 if widens else data.element_size()
     chunk = max(16, room // (parts * size_class(size) * item))
-    shape = Shape(size, group, power_of_two(group), block_size, chunk, widens, early)
+    shape = Config(size, group, triton.next_power_of_2(group), block_size, chunk, widens, uses_pdl)
     rows, ends = POOLED_ROWS if is_pooled else shape.rows, (table(lengths), table(starts))
     args = (
         view(q.transpose(1, 2)), view(data[:, :, :, 0]),
@@ -160,11 +161,11 @@ def plan_scores(
         table(logits if is_pooled else scores), *ends, scale, key_heads, q.shape[1], blocks,
         shape._replace(rows=rows),
     )  # fmt: skip
-    programs = batch * ceil_div(blocks, chunk) * key_heads * ceil_div(group, rows)
-    launches = [Launch(score_summaries, programs, args, early_start(early))]
+    programs = batch * triton.cdiv(blocks, chunk) * key_heads * triton.cdiv(group, rows)
+    launches = [Launch(score_summaries, programs, args, pdl_options(uses_pdl))]
     if is_pooled:
         shape = shape._replace(chunk=max(16, VOTES // shape.rows))
         voting = table(logits), table(scores), *ends, key_heads, blocks, shape
-        options = {"num_warps": 8} | early_start(early)
+        options = {"num_warps": 8} | pdl_options(uses_pdl)
         launches.append(Launch(vote, batch * key_heads, voting, options))
     return launches

@@ -6,7 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparse_attn.core.caches import (
+from sparse_attn.core.block_lists import fitted_block_size
+from sparse_attn.core.fp8 import cache_view, head_scale, scale_of, widen
+from sparse_attn.core.numerics import column_sums
+from sparse_attn.core.paging import (
     capacity_of,
     is_bad_row,
     live_tokens,
@@ -14,12 +17,11 @@ from sparse_attn.core.caches import (
     pages_of,
     within_page,
 )
-from sparse_attn.core.configs import size_class
-from sparse_attn.core.device import Device
-from sparse_attn.core.fp8 import cache_view, head_scale, scale_of, widen
-from sparse_attn.core.launch import Launch, ceil_div, early_start, power_of_two, take_turn
-from sparse_attn.core.numerics import column_sums
-from sparse_attn.core.views import entry, load_rows, padded, reveal, store_rows, table, view
+from sparse_attn.core.pdl import pdl_options, pdl_wait
+from sparse_attn.core.tensors import entry, load_rows, padded, reveal, store_rows, table, view
+from sparse_attn.runtime.device import Device
+from sparse_attn.runtime.launch import Launch
+from sparse_attn.tiled.settings import size_class
 
 PARTS = {"minmax": 2, "pooled": 1}  # vectors in a block's summary
 
@@ -46,12 +48,12 @@ class Summaries(NamedTuple):
         return getattr(self.data, "covered", None)
 
 
-class Shape(NamedTuple):
+class Config(NamedTuple):
     size: int
     block_size: int
     page_size: int
-    keys_per_step: int
-    early: bool
+    BLOCK_N: int
+    uses_pdl: bool
 
 
 @triton.jit
@@ -67,43 +69,45 @@ def first_stale_block(covered, batch, key_head, start, length, BLOCK_SIZE: tl.co
 
 
 @triton.jit
-def summarize_block(k, lows, highs, pages, k_scale, row, block, SHAPE: tl.constexpr):
+def summarize_block(k, lows, highs, pages, k_scale, row, block, CONFIG: tl.constexpr):
     """With no `highs`, `lows` gets the mean. A NaN key, or a page past the pool, gives NaN."""
     batch, key_head, start, length = row
-    first = block * SHAPE.block_size
-    count = tl.minimum(length - first, SHAPE.block_size)
-    low = tl.full([1, padded(SHAPE.size)], float("inf"), tl.float32)
+    first = block * CONFIG.block_size
+    count = tl.minimum(length - first, CONFIG.block_size)
+    low = tl.full([1, padded(CONFIG.size)], float("inf"), tl.float32)
     high, total, seen = -low, tl.zeros_like(low), 0
-    for offset in range(0, SHAPE.block_size, SHAPE.keys_per_step):
-        inside = offset + tl.arange(0, SHAPE.keys_per_step)
-        tokens, live = start + first + inside, inside < count
-        page = page_numbers(pages, batch, tokens, live, SHAPE.page_size)
-        slot, live = within_page(pages, page, tokens, live, SHAPE.page_size)
-        keys = widen(load_rows(k, page, key_head, slot, live, SHAPE.size), tl.float32)
+    for offset in range(0, CONFIG.block_size, CONFIG.BLOCK_N):
+        inside = offset + tl.arange(0, CONFIG.BLOCK_N)
+        tokens, valid = start + first + inside, inside < count
+        page = page_numbers(pages, batch, tokens, valid, CONFIG.page_size)
+        slot, valid = within_page(pages, page, tokens, valid, CONFIG.page_size)
+        keys = widen(load_rows(k, page, key_head, slot, valid, CONFIG.size), tl.float32)
         if k_scale.factor is not None:
             keys *= head_scale(k_scale, key_head)
-        low = tl.minimum(low, tl.min(tl.where(live[:, None], keys, float("inf")), 0)[None])
-        high = tl.maximum(high, tl.max(tl.where(live[:, None], keys, -float("inf")), 0)[None])
+        low = tl.minimum(low, tl.min(tl.where(valid[:, None], keys, float("inf")), 0)[None])
+        high = tl.maximum(high, tl.max(tl.where(valid[:, None], keys, -float("inf")), 0)[None])
         # Dead keys load as 0, but ptxas 12.8 widens an fp8 0 that it can foresee into junk.
-        keys = tl.where(live[:, None], keys, 0.0)
+        keys = tl.where(valid[:, None], keys, 0.0)
         if pages is not None:
             keys = tl.where(page[:, None] >= reveal(pages.pool), float("nan"), keys)
         total += column_sums(keys)[None]
-        seen += tl.sum(live.to(tl.int32), 0)
+        seen += tl.sum(valid.to(tl.int32), 0)
 
-    where, real = block + tl.arange(0, 1), tl.full([1], True, tl.int1)
+    where, valid = block + tl.arange(0, 1), tl.full([1], True, tl.int1)
     if highs is None:
-        store_rows(lows, batch, key_head, where, real, total / tl.maximum(seen, 1), SHAPE.size)
+        store_rows(lows, batch, key_head, where, valid, total / tl.maximum(seen, 1), CONFIG.size)
     else:  # the total is 0 if all pages are holes, and keeps the NaN that a minimum drops
         has_none = (seen == 0) | (total != total)
-        store_rows(lows, batch, key_head, where, real, tl.where(has_none, total, low), SHAPE.size)
-        store_rows(highs, batch, key_head, where, real, tl.where(has_none, total, high), SHAPE.size)
+        store_rows(lows, batch, key_head, where, valid, tl.where(has_none, total, low), CONFIG.size)
+        store_rows(
+            highs, batch, key_head, where, valid, tl.where(has_none, total, high), CONFIG.size
+        )
 
 
 @triton.jit(do_not_specialize=["capacity", "key_heads", "touched"])
 def summarize(
     k, lows, highs, covered, lengths, starts, pages, k_scale, capacity, key_heads, touched,
-    SHAPE: tl.constexpr,
+    CONFIG: tl.constexpr,
 ):  # fmt: skip
     """One program for each of a row's last `touched` blocks.
 
@@ -111,13 +115,13 @@ def summarize(
     """
     key_head, program = tl.program_id(0) % key_heads, tl.program_id(0) // key_heads
     batch, from_end = program // touched, program % touched
-    take_turn(SHAPE.early)
+    pdl_wait(CONFIG.uses_pdl)
     start, length = live_tokens(lengths, starts, batch, capacity)
-    last = tl.cdiv(length, SHAPE.block_size) - 1 - from_end
+    last = tl.cdiv(length, CONFIG.block_size) - 1 - from_end
     first = last
     if covered is not None:  # noqa: SIM102, because Triton decides only this test when it compiles
         if from_end == touched - 1:
-            stale = first_stale_block(covered, batch, key_head, start, length, SHAPE.block_size)
+            stale = first_stale_block(covered, batch, key_head, start, length, CONFIG.block_size)
             first = tl.minimum(stale, last)
             tl.debug_barrier()  # every warp has read the record
             is_bad = is_bad_row(lengths, starts, batch, capacity)  # then no start matches -1
@@ -125,12 +129,12 @@ def summarize(
             tl.store(entry(covered, (batch, key_head, 1)), length)
     for block in range(tl.maximum(first, 0), last + 1):
         row = batch, key_head, start, length
-        summarize_block(k, lows, highs, pages, k_scale, row, block, SHAPE)
+        summarize_block(k, lows, highs, pages, k_scale, row, block, CONFIG)
 
 
 def blocks_touched(tokens: int, block_size: int) -> int:
     """The most blocks that so many consecutive tokens lie in."""
-    return ceil_div(tokens - 1, block_size) + 1
+    return triton.cdiv(tokens - 1, block_size) + 1
 
 
 def plan_summaries(
@@ -139,17 +143,18 @@ def plan_summaries(
     new_tokens: int, device: Device,
 ) -> Launch:  # fmt: skip
     data, capacity = summaries.data, capacity_of(k, page_table)
-    # A block that is larger than the cache holds no more tokens, and would take more steps.
-    block_size = min(summaries.block_size, power_of_two(capacity))
+    block_size = fitted_block_size(summaries.block_size, capacity)
     batch, key_heads, blocks, _, size = data.shape
     touched = min(blocks, blocks_touched(max(new_tokens, 1), block_size))
     pages, page_size = pages_of(k, page_table)
-    keys_per_step = min(power_of_two(block_size), 8192 // size_class(size))
-    shape = Shape(size, block_size, page_size, keys_per_step, device.has_dependent_launch)
+    BLOCK_N = min(triton.next_power_of_2(block_size), 8192 // size_class(size))
+    shape = Config(size, block_size, page_size, BLOCK_N, device.has_pdl)
     args = (
         cache_view(k, device), view(data[:, :, :, 0]),
         None if summaries.is_pooled else view(data[:, :, :, 1]),
         *map(table, (covered, lengths, starts)),
         pages, scale_of(k, k_factor, k_scales), capacity, key_heads, touched,
     )  # fmt: skip
-    return Launch(summarize, batch * touched * key_heads, (*args, shape), early_start(shape.early))
+    return Launch(
+        summarize, batch * touched * key_heads, (*args, shape), pdl_options(shape.uses_pdl)
+    )

@@ -7,9 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_attn.core.block_lists import NO_CHOICE
-from sparse_attn.core.device import Device
-from sparse_attn.core.launch import Launch, ceil_div, early_start, power_of_two, take_turn
-from sparse_attn.core.views import disguise, reveal, table
+from sparse_attn.core.pdl import pdl_options, pdl_wait
+from sparse_attn.core.tensors import disguise, reveal, table
+from sparse_attn.runtime.device import Device
+from sparse_attn.runtime.launch import Launch
 from sparse_attn.selection.scores import live_blocks
 from sparse_attn.selection.summaries import blocks_touched
 
@@ -32,7 +33,9 @@ class Budget(NamedTuple):
         """The most that a row of `blocks` blocks can keep."""
         own = blocks_touched(self.new_tokens, block_size)
         forced = self.first + (self.recent + own - 1 if self.recent else 0)
-        return min(blocks, max(ceil_div(blocks * self.millionths, WHOLE.value), self.least, forced))
+        return min(
+            blocks, max(triton.cdiv(blocks * self.millionths, WHOLE.value), self.least, forced)
+        )
 
 
 class Row(NamedTuple):
@@ -110,12 +113,12 @@ def find_threshold(wanted, held, row, HELD: tl.constexpr):
 @triton.jit(do_not_specialize=["key_heads", "blocks", "width"])
 def keep_best(
     scores, lists, counts, lengths, starts, budget, key_heads, blocks, width,
-    BLOCK_SIZE: tl.constexpr, HELD: tl.constexpr, EARLY: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, HELD: tl.constexpr, USES_PDL: tl.constexpr,
 ):  # fmt: skip
     """List the kept blocks in rising order, and then -1. Of equal scores, the lower number wins."""
     batch, key_head = tl.program_id(0) // key_heads, tl.program_id(0) % key_heads
     own_list = lists + tl.program_id(0).to(tl.int64) * width
-    take_turn(EARLY)
+    pdl_wait(USES_PDL)
     live, _, length, is_bad = live_blocks(lengths, starts, batch, blocks, BLOCK_SIZE)
     wanted, free_first, free_end = allowance(budget, live, length, BLOCK_SIZE)
     row = Row(scores + tl.program_id(0).to(tl.int64) * blocks, live, free_first, free_end)
@@ -147,13 +150,13 @@ def plan_top(
     lists: Tensor, counts: Tensor, device: Device,
 ) -> Launch:  # fmt: skip
     """The launch that fills contiguous `lists` and `counts`."""
-    (batch, key_heads, blocks), early = scores.shape, device.has_dependent_launch
-    held = min(max(LEAST_HELD, power_of_two(blocks)), MOST_HELD)
+    (batch, key_heads, blocks), uses_pdl = scores.shape, device.has_pdl
+    held = min(max(LEAST_HELD, triton.next_power_of_2(blocks)), MOST_HELD)
     args = (
         scores.contiguous(), lists, counts, table(lengths), table(starts),
-        Budget(*disguise(*budget)), key_heads, blocks, lists.shape[2], block_size, held, early,
+        Budget(*disguise(*budget)), key_heads, blocks, lists.shape[2], block_size, held, uses_pdl,
     )  # fmt: skip
-    options = {"num_warps": 4 if held <= 2048 else 8} | early_start(early)
+    options = {"num_warps": 4 if held <= 2048 else 8} | pdl_options(uses_pdl)
     if held == 4096 and device.capability:
         options["maxnreg"] = 168  # ptxas would stop at 128, and spill
     return Launch(keep_best, batch * key_heads, args, options)

@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
-from sparse_attn.core import checks, launch
-from sparse_attn.core.checks import Triple
+from sparse_attn.patterns.tile_order import video_tokens
+from sparse_attn.runtime import checks
+from sparse_attn.runtime.checks import Triple
 from sparse_attn.tile.call import Call
-from sparse_attn.tile.order import video_tokens
 from sparse_attn.tile.walk import MAX_TILES
 
 MAX_LISTED = 256  # windows: a list travels in the launch's arguments, which hold 4 KiB
@@ -33,7 +34,7 @@ def checked_call(
     checks.integer("q's token count", tokens, 0, checks.MAX_TOKENS)
     text = tokens - video_tokens("q", tokens, canvas)
     for size, edge in zip(canvas, tile):
-        tiles = launch.ceil_div(size, edge)
+        tiles = triton.cdiv(size, edge)
         checks.integer("the tile count on an axis of canvas", tiles, 1, MAX_TILES.value)
 
     if isinstance(text_lengths, Tensor):

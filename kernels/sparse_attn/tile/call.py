@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from sparse_attn.core.checks import Triple
+from sparse_attn.runtime.checks import Triple
 
 
 class Call(NamedTuple):

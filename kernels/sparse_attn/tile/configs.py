@@ -1,25 +1,26 @@
 """Launch settings for the portable sliding tile kernels."""
 
-from sparse_attn.core.configs import CRAMPED, FP32, Config, Configs, size_class
-from sparse_attn.core.device import Device
-from sparse_attn.core.launch import power_of_two
+import triton
+
+from sparse_attn.runtime.device import Device
+from sparse_attn.tiled.settings import CRAMPED, FP32, AllSettings, Settings, size_class
 
 # By the largest head size that each serves.
 LARGE_MEMORY = {  # 227 KiB for a program: H100, B200
-    64: Configs(Config(128, 128, 8, 3), Config(128, 64, 8, 3), Config(128, 64, 8, 3)),
-    128: Configs(Config(128, 128, 8, 3), Config(128, 64, 8, 3), Config(128, 64, 8, 3)),
-    256: Configs(Config(128, 64, 8, 2), Config(64, 32, 4, 2), Config(64, 32, 8, 2)),
+    64: AllSettings(Settings(128, 128, 8, 3), Settings(128, 64, 8, 3), Settings(128, 64, 8, 3)),
+    128: AllSettings(Settings(128, 128, 8, 3), Settings(128, 64, 8, 3), Settings(128, 64, 8, 3)),
+    256: AllSettings(Settings(128, 64, 8, 2), Settings(64, 32, 4, 2), Settings(64, 32, 8, 2)),
 }
 SMALL_MEMORY = {  # 99 KiB or more: A100, RTX 30 to 50 series, L4
-    64: Configs(Config(128, 64, 8, 3), Config(64, 32, 4, 2), Config(64, 32, 4, 2)),
-    128: Configs(Config(128, 64, 8, 2), Config(64, 32, 4, 2), Config(64, 16, 4, 2)),
-    256: Configs(Config(64, 32, 4, 2), Config(32, 32, 4, 1), Config(32, 32, 4, 1)),
+    64: AllSettings(Settings(128, 64, 8, 3), Settings(64, 32, 4, 2), Settings(64, 32, 4, 2)),
+    128: AllSettings(Settings(128, 64, 8, 2), Settings(64, 32, 4, 2), Settings(64, 16, 4, 2)),
+    256: AllSettings(Settings(64, 32, 4, 2), Settings(32, 32, 4, 1), Settings(32, 32, 4, 1)),
 }
 # The interpreter pays for each step and not for its size.
-INTERPRETED = Configs(*3 * [Config(128, 128, 4, 1)])
+INTERPRETED = AllSettings(*3 * [Settings(128, 128, 4, 1)])
 
 
-def tile_configs(device: Device, tile_tokens: int, head_size: int, itemsize: int) -> Configs:
+def tile_configs(device: Device, tile_tokens: int, head_size: int, itemsize: int) -> AllSettings:
     """The table's entries, with no program owning more tokens than a tile holds."""
     if device.is_interpreter:
         configs = INTERPRETED
@@ -27,10 +28,10 @@ def tile_configs(device: Device, tile_tokens: int, head_size: int, itemsize: int
         half = LARGE_MEMORY if device.has_large_memory else SMALL_MEMORY
         table = CRAMPED if device.is_cramped else FP32 if itemsize == 4 else half
         configs = table[size_class(head_size)]
-    own = max(16, power_of_two(tile_tokens))
+    own = max(16, triton.next_power_of_2(tile_tokens))
 
-    def cut(config: Config) -> Config:
+    def cut(config: Settings) -> Settings:
         step = config.step if device.is_interpreter else min(config.step, 64)
-        return config if own >= config.own else Config(own, step, 4, min(config.stages, 2))
+        return config if own >= config.own else Settings(own, step, 4, min(config.stages, 2))
 
-    return Configs(*map(cut, configs))
+    return AllSettings(*map(cut, configs))

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_attn.core import launch
-from sparse_attn.core.bad_rows import plan_bad_rows
-from sparse_attn.core.checks import Triple
-from sparse_attn.core.device import describe
-from sparse_attn.core.gradients import wide_rows
-from sparse_attn.hopper.support import backward_backend
+from sparse_attn.runtime import launch
+from sparse_attn.runtime.checks import Triple
+from sparse_attn.runtime.device import describe
 from sparse_attn.tile.arguments import check_values, heads_first
 from sparse_attn.tile.call import Call
 from sparse_attn.tile.plan import device_ranges, plan, plan_backward
+from sparse_attn.tiled.bad_rows import plan_bad_rows
+from sparse_attn.tiled.gradients import wide_rows
+from sparse_attn.tiled.hopper.support import backward_backend
 
 CALL_SCHEMA = (  # what `flatten` gives
     "str layout, Tensor q, Tensor k, Tensor v, Tensor? window_table, Tensor? length_table, "

@@ -5,25 +5,26 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sparse_attn.core import tma
-from sparse_attn.core.bad_rows import Range
-from sparse_attn.core.checks import Triple
-from sparse_attn.core.configs import Configs
-from sparse_attn.core.device import Device
-from sparse_attn.core.gradients import Saved, save
-from sparse_attn.core.launch import Launch, ceil_div
 from sparse_attn.core.softmax import base_two, scale_or_default
-from sparse_attn.core.views import disguise, padded, table, view
-from sparse_attn.hopper import support
-from sparse_attn.hopper.sums import plan_sums
-from sparse_attn.tile import boxes
+from sparse_attn.core.tensors import disguise, padded, table, view
+from sparse_attn.patterns import boxes
+from sparse_attn.runtime.checks import Triple
+from sparse_attn.runtime.device import Device
+from sparse_attn.runtime.launch import Launch
 from sparse_attn.tile.backward import tile_key_gradients, tile_query_gradients
 from sparse_attn.tile.call import Call
 from sparse_attn.tile.configs import tile_configs
 from sparse_attn.tile.kernel import attend_tiles
-from sparse_attn.tile.walk import MAX_TILES, WINDOW_BITS, Problem, Shape
+from sparse_attn.tile.walk import MAX_TILES, WINDOW_BITS, Config, Problem
+from sparse_attn.tiled.bad_rows import Range
+from sparse_attn.tiled.gradients import Saved, save
+from sparse_attn.tiled.hopper import support
+from sparse_attn.tiled.hopper.dq_accum import plan_dq_accum
+from sparse_attn.tiled.settings import AllSettings
 
 
 def plan(call: Call, out: torch.Tensor, lse: torch.Tensor, device: Device, backend: str) -> Launch:
@@ -68,11 +69,11 @@ def pack(window: Triple) -> int:
     return (w << 2 * WINDOW_BITS.value) | (h << WINDOW_BITS.value) | t
 
 
-def lay_out(call: Call, queries: int, keys: int) -> tuple[int, Problem, float, Shape]:
-    """The number of programs, and the kernels' `problem`, `scale` and `SHAPE`."""
-    (batch, heads, _, key_size), canvas, tile = call.q.shape, call.canvas, call.tile
+def lay_out(call: Call, queries: int, keys: int) -> tuple[int, Problem, float, Config]:
+    """The number of programs, and the kernels' `problem`, `scale` and `CONFIG`."""
+    (batch, heads, _, head_dim), canvas, tile = call.q.shape, call.canvas, call.tile
     query_box, key_box = boxes.query_box(canvas, tile, queries), boxes.key_box(canvas, tile, keys)
-    per_head = boxes.count_boxes(canvas, tile, query_box) + ceil_div(call.text, queries)
+    per_head = boxes.count_boxes(canvas, tile, query_box) + triton.cdiv(call.text, queries)
     lengths, windows = call.text_lengths, call.windows
     problem = Problem(
         canvas=disguise(*canvas),
@@ -81,10 +82,10 @@ def lay_out(call: Call, queries: int, keys: int) -> tuple[int, Problem, float, S
         window_table=None if isinstance(windows, list) else table(windows),
         packed_windows=disguise(*map(pack, windows if isinstance(windows, list) else [(1, 1, 1)])),
     )
-    scale = base_two(call.scale, key_size)
+    scale = base_two(call.scale, head_dim)
     sign = 0 if abs(scale) < torch.finfo(torch.float32).tiny else int(math.copysign(1, scale))
-    shape = Shape(
-        key_size, call.v.shape[3], heads // call.k.shape[1], tile,
+    shape = Config(
+        head_dim, call.v.shape[3], heads // call.k.shape[1], tile,
         query_box, key_box, queries, keys,
         boxes.overhangs(canvas, tile, key_box), call.tile_order, call.text > 0, sign,
     )  # fmt: skip
@@ -109,7 +110,7 @@ def describe_boxes(
     return *descriptors, planes
 
 
-def configs_for(call: Call, device: Device) -> Configs:
+def configs_for(call: Call, device: Device) -> AllSettings:
     head_size = max(call.k.shape[3], call.v.shape[3])
     return tile_configs(device, math.prod(call.tile), head_size, call.q.element_size())
 
@@ -125,9 +126,9 @@ def plan_portable(call: Call, out: torch.Tensor, lse: torch.Tensor, device: Devi
 
 def plan_hopper(call: Call, out: torch.Tensor, lse: torch.Tensor, device: Device) -> Launch:
     # Imported here, because Gluon is experimental and only some Triton releases have ours.
-    from sparse_attn.hopper.copies import descriptor
-    from sparse_attn.hopper.jobs import persistent
     from sparse_attn.tile.hopper import attend_tiles_hopper
+    from sparse_attn.tiled.hopper.copies import descriptor
+    from sparse_attn.tiled.hopper.scheduler import persistent
 
     programs, problem, scale, shape = lay_out(call, support.QUERIES, support.KEYS)
     query_box, key_box = shape.query_box, shape.key_box
@@ -140,8 +141,8 @@ def plan_hopper(call: Call, out: torch.Tensor, lse: torch.Tensor, device: Device
 
 
 def plan_hopper_backward(call: Call, saved: Saved, grads: tuple[Any, ...], factor: float) -> Launch:
-    from sparse_attn.hopper.copies import descriptor
     from sparse_attn.tile.hopper_backward import tile_gradients_hopper
+    from sparse_attn.tiled.hopper.copies import descriptor
 
     sizes = support.KEYS, support.BACKWARD_QUERIES
     programs, problem, scale, shape = lay_out(call._replace(q=call.k), *sizes)
@@ -168,7 +169,7 @@ def plan_backward(
     programs, problem, scale, shape = lay_out(call, *configs.queries[:2])
     suits = shape.sign == 1 and not call.tile_order
     if suits and support.takes_backward((q, k, v, grad_out), device, backend, fills_half(call)):
-        begin, sums, end = plan_sums(saved, (out, lse, grad_lse), grads[0], factor)
+        begin, sums, end = plan_dq_accum(saved, (out, lse, grad_lse), grads[0], factor)
         return [begin, plan_hopper_backward(call, saved, (sums, grad_k, grad_v), factor), end]
     forward = view(out), table(lse), table(grad_lse)
     walked = describe_boxes(call, (k, v), shape.key_box, device)

@@ -12,18 +12,18 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from sparse_attn.core.checks import Triple
-from sparse_attn.core.views import entry, load_clamped, reveal
+from sparse_attn.core.tensors import entry, load_clamped, reveal
+from sparse_attn.runtime.checks import Triple
 
 WINDOW_BITS = tl.constexpr(20)  # for each axis of a window that is passed by value
 MAX_TILES = tl.constexpr(2**WINDOW_BITS.value - 1)  # on one axis
 
 
-class Shape(NamedTuple):
+class Config(NamedTuple):
     """What a tile kernel is compiled for."""
 
-    key_size: int
-    value_size: int
+    head_dim: int
+    head_dim_v: int
     group: int  # query heads that share a key head
     tile: Triple
     query_box: Triple
@@ -73,34 +73,29 @@ class Work(NamedTuple):
 
 
 @triton.jit
-def ceil_div(a, b):
-    return (a + b - 1) // b
-
-
-@triton.jit
 def query_boxes(size, TILE: tl.constexpr, BOX: tl.constexpr):
     """How many query boxes cover one axis. No box is shared by two tiles."""
-    return size // TILE * ceil_div(TILE, BOX) + ceil_div(size % TILE, BOX)
+    return size // TILE * tl.cdiv(TILE, BOX) + tl.cdiv(size % TILE, BOX)
 
 
 @triton.jit
 def window_span(tile, size, window, TILE: tl.constexpr):
     """The tokens that a tile sees on one axis. At a border the window shifts and keeps its size."""
-    tiles = ceil_div(size, TILE)
+    tiles = tl.cdiv(size, TILE)
     window = tl.minimum(tl.maximum(window, 1), tiles).to(tl.int32)
     first = tl.minimum(tl.maximum(tile - window // 2, 0), tiles - window)
     return first * TILE, tl.minimum((first + window) * TILE, size)
 
 
 @triton.jit
-def axis_span(box, canvas, window, AXIS: tl.constexpr, SHAPE: tl.constexpr):
+def axis_span(box, canvas, window, AXIS: tl.constexpr, CONFIG: tl.constexpr):
     """The span on one axis of query box number `box`."""
-    TILE: tl.constexpr = SHAPE.tile[AXIS]
-    BOX: tl.constexpr = SHAPE.query_box[AXIS]
-    tile, within = box // ceil_div(TILE, BOX), box % ceil_div(TILE, BOX)
+    TILE: tl.constexpr = CONFIG.tile[AXIS]
+    BOX: tl.constexpr = CONFIG.query_box[AXIS]
+    tile, within = box // tl.cdiv(TILE, BOX), box % tl.cdiv(TILE, BOX)
     query_end = tl.minimum((tile + 1) * TILE, canvas[AXIS])
     key_first, key_end = window_span(tile, canvas[AXIS], window[AXIS], TILE)
-    key_boxes = ceil_div(key_end - key_first, SHAPE.key_box[AXIS])
+    key_boxes = tl.cdiv(key_end - key_first, CONFIG.key_box[AXIS])
     return Span(tile * TILE + within * BOX, query_end, key_first, key_end, key_boxes)
 
 
@@ -129,18 +124,18 @@ def schedule(program, planes, text_boxes, video_boxes):
 
 
 @triton.jit
-def find_work(problem, program, SHAPE: tl.constexpr):
+def find_work(problem, program, CONFIG: tl.constexpr):
     """Turn the program's number into its queries, its run and its window."""
     canvas = [reveal(size).to(tl.int32) for size in problem.canvas]
     batches, heads, text, valid = [reveal(count).to(tl.int32) for count in problem.counts]
-    nt, nh, nw = [query_boxes(canvas[a], SHAPE.tile[a], SHAPE.query_box[a]) for a in (0, 1, 2)]
-    text_boxes = ceil_div(text, SHAPE.queries)
+    nt, nh, nw = [query_boxes(canvas[a], CONFIG.tile[a], CONFIG.query_box[a]) for a in (0, 1, 2)]
+    text_boxes = tl.cdiv(text, CONFIG.queries)
     is_text, plane, box = schedule(program, batches * heads, text_boxes, nt * nh * nw)
     batch, head = plane // heads, plane % heads
 
     # Time runs fastest, so the programs that run together share their keys in the L2 cache.
     place, window = (box % nt, box // nt % nh, box // (nt * nh)), head_window(problem, head)
-    spans = [axis_span(place[a], canvas, window, a, SHAPE) for a in (0, 1, 2)]
+    spans = [axis_span(place[a], canvas, window, a, CONFIG) for a in (0, 1, 2)]
     window_steps = spans[0].key_boxes * spans[1].key_boxes * spans[2].key_boxes
 
     if problem.text_lengths is not None:
@@ -148,8 +143,8 @@ def find_work(problem, program, SHAPE: tl.constexpr):
     video = canvas[0] * canvas[1] * canvas[2]
     run_first, run_end = tl.where(is_text, 0, video), video + valid
     return Work(
-        batch, head, canvas, spans, is_text, video + box * SHAPE.queries, video + text,
-        run_first, run_end, ceil_div(run_end - run_first, SHAPE.keys),
+        batch, head, canvas, spans, is_text, video + box * CONFIG.queries, video + text,
+        run_first, run_end, tl.cdiv(run_end - run_first, CONFIG.keys),
         tl.where(is_text, 0, window_steps),
     )  # fmt: skip
 
@@ -186,14 +181,14 @@ def box_cells(corner, end, lanes, BOX: tl.constexpr):
 
 
 @triton.jit
-def token_numbers(cells, canvas, SHAPE: tl.constexpr):
+def token_numbers(cells, canvas, CONFIG: tl.constexpr):
     """Where the tokens at these canvas positions are stored."""
     t, h, w = cells
-    if SHAPE.tile_order:
-        t0, h0, w0 = [cells[a] // SHAPE.tile[a] * SHAPE.tile[a] for a in (0, 1, 2)]
-        frames = tl.minimum(canvas[0] - t0, SHAPE.tile[0])  # an edge tile is smaller
-        height = tl.minimum(canvas[1] - h0, SHAPE.tile[1])
-        width = tl.minimum(canvas[2] - w0, SHAPE.tile[2])
+    if CONFIG.tile_order:
+        t0, h0, w0 = [cells[a] // CONFIG.tile[a] * CONFIG.tile[a] for a in (0, 1, 2)]
+        frames = tl.minimum(canvas[0] - t0, CONFIG.tile[0])  # an edge tile is smaller
+        height = tl.minimum(canvas[1] - h0, CONFIG.tile[1])
+        width = tl.minimum(canvas[2] - w0, CONFIG.tile[2])
         before = t0 * canvas[1] * canvas[2] + frames * (h0 * canvas[2] + height * w0)
         return before + ((t - t0) * height + h - h0) * width + w - w0
     else:
@@ -201,10 +196,10 @@ def token_numbers(cells, canvas, SHAPE: tl.constexpr):
 
 
 @triton.jit
-def query_tokens(work, lanes, SHAPE: tl.constexpr):
+def query_tokens(work, lanes, CONFIG: tl.constexpr):
     """The token of each lane of the query box, and which lanes this program owns."""
     corner, end = [s.query_first for s in work.spans], [s.query_end for s in work.spans]
-    cells, inside = box_cells(corner, end, lanes, tl.constexpr(SHAPE.query_box))
+    cells, inside = box_cells(corner, end, lanes, tl.constexpr(CONFIG.query_box))
     text = work.text_first + lanes
-    tokens = tl.where(work.is_text, text, token_numbers(cells, work.canvas, SHAPE))
+    tokens = tl.where(work.is_text, text, token_numbers(cells, work.canvas, CONFIG))
     return tokens, tl.where(work.is_text, text < work.tokens, inside)

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from sparse_attn.core import checks
-from sparse_attn.core.checks import Triple
 from sparse_attn.integrations.diffusers.hooks import Hooks, take_out
 from sparse_attn.integrations.diffusers.models import parts_of
 from sparse_attn.integrations.diffusers.policies import Calibration, Sparse
 from sparse_attn.integrations.ranks import check_group
-from sparse_attn.windows.geometry import REACH
-from sparse_attn.windows.search import WindowSearch, checked_choices
-from sparse_attn.windows.strategy import WindowStrategy, checked_timesteps
+from sparse_attn.runtime import checks
+from sparse_attn.runtime.checks import Triple
+from sparse_attn.window_search.geometry import REACH
+from sparse_attn.window_search.search import WindowSearch, checked_choices
+from sparse_attn.window_search.strategy import WindowStrategy, checked_timesteps
 
 __all__ = ["calibrate", "disable", "enable"]
 TRAINING_TIMESTEPS = 1000  # what a scheduler holds until its `set_timesteps` is called

@@ -6,12 +6,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from sparse_attn.core.checks import Triple
 from sparse_attn.integrations import ulysses
 from sparse_attn.integrations.diffusers.listener import Listener, hooks_on
 from sparse_attn.integrations.diffusers.models import parts_of
 from sparse_attn.integrations.diffusers.passes import Layer, Rotary, Video, rotary_for
 from sparse_attn.integrations.diffusers.steps import Pass
+from sparse_attn.runtime.checks import Triple
 
 ATTRIBUTE = "_sparse_attn"
 # The hooks by which FirstBlockCache and SeaCache skip blocks, going by what the tokens hold.

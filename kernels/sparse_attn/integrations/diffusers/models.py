@@ -7,9 +7,9 @@ import diffusers
 import torch
 from torch import Tensor
 
-from sparse_attn.core.checks import Triple
-from sparse_attn.core.device import release
 from sparse_attn.integrations.diffusers.passes import Layer, Rotary
+from sparse_attn.runtime.checks import Triple
+from sparse_attn.runtime.device import release
 
 OLDEST = (0, 43)
 

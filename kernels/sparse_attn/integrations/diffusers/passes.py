@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_attn.core.checks import Triple
 from sparse_attn.integrations import ulysses
 from sparse_attn.integrations.ranks import Ranks
-from sparse_attn.windows.attend import attend
-from sparse_attn.windows.geometry import full_window
+from sparse_attn.runtime.checks import Triple
+from sparse_attn.window_search.attend import attend
+from sparse_attn.window_search.geometry import full_window
 
 Windows = Triple | Tensor | None  # one for all, or [layers, heads, 3]; None is dense
 

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_attn.core.checks import Triple
 from sparse_attn.integrations.diffusers.passes import Video, Windows
 from sparse_attn.integrations.diffusers.steps import Pass, Steps, steps_left
 from sparse_attn.integrations.ranks import Ranks
-from sparse_attn.windows import geometry
-from sparse_attn.windows.search import WindowSearch
-from sparse_attn.windows.strategy import WindowStrategy
+from sparse_attn.runtime.checks import Triple
+from sparse_attn.window_search import geometry
+from sparse_attn.window_search.search import WindowSearch
+from sparse_attn.window_search.strategy import WindowStrategy
 
 
 @dataclasses.dataclass

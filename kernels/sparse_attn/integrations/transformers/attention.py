@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_attn.decoding.api import attend as attend_listed
-from sparse_attn.decoding.api import decode
 from sparse_attn.decoding.arguments import checked_call
-from sparse_attn.dense.api import attention
 from sparse_attn.integrations.transformers.packing import Documents
 from sparse_attn.integrations.transformers.refusals import check_options
-from sparse_attn.selection.api import select_blocks
+from sparse_attn.ops.attention import attention
+from sparse_attn.ops.decode import attend as attend_listed
+from sparse_attn.ops.decode import decode
+from sparse_attn.ops.select import select_blocks
 
 NAME = "sparse_attn"
 FEW_TOKENS, LONG_CACHE = 64, 4096  # the dense kernel would have too few programs for such a call

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, StaticLayer
 
-from sparse_attn.selection.api import summarize_blocks, update_summaries
+from sparse_attn.ops.select import summarize_blocks, update_summaries
 from sparse_attn.selection.summaries import PARTS, Summaries
 
 SPARE = 256  # tokens of room in a new buffer, or an eighth of its contents if that is more

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_attn.core import checks
 from sparse_attn.integrations.transformers.rows import require
+from sparse_attn.runtime import checks
 
 OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k")
 

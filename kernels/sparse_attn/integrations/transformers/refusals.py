@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sparse_attn.core import checks
+from sparse_attn.runtime import checks
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 UNSUPPORTED = (

@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 import transformers
 
-from sparse_attn.core import checks
-from sparse_attn.core.device import release
 from sparse_attn.integrations.transformers.attention import NAME
 from sparse_attn.integrations.transformers.hooks import hand_over, prepare
 from sparse_attn.integrations.transformers.layers import Settings
 from sparse_attn.integrations.transformers.rectification import rectify
 from sparse_attn.integrations.transformers.refusals import check_config
-from sparse_attn.selection.arguments import MIN_BLOCKS, plain_budget
+from sparse_attn.ops.selection_checks import MIN_BLOCKS, plain_budget
+from sparse_attn.runtime import checks
+from sparse_attn.runtime.device import release
 from sparse_attn.selection.summaries import PARTS
 
 OLDEST = (5, 17)

@@ -1,0 +1,1 @@
+"""The public calls: their signatures, their checks and their operators."""

@@ -1,0 +1,1 @@
+"""Each call in plain PyTorch. It shares no index arithmetic with the kernels."""

@@ -1,0 +1,1 @@
+"""Attention for many queries, forward and backward, on any pattern of keys."""

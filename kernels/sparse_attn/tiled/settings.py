@@ -1,0 +1,42 @@
+"""What the tables of launch settings have in common."""
+
+from typing import NamedTuple
+
+import triton
+
+
+class Settings(NamedTuple):
+    """The launch settings of a kernel that multiplies tiles of queries by tiles of keys."""
+
+    own: int  # tokens in the tile that a program owns
+    step: int  # tokens of the other side in one step
+    warps: int
+    stages: int
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
+
+
+class AllSettings(NamedTuple):
+    forward: Settings
+    queries: Settings  # the backward kernel that owns queries
+    keys: Settings
+
+
+# For any pattern of keys on a cramped device, by the largest head size that each serves.
+CRAMPED = {
+    64: AllSettings(Settings(32, 32, 8, 1), *2 * [Settings(32, 16, 8, 1)]),
+    128: AllSettings(Settings(32, 32, 8, 1), *2 * [Settings(16, 16, 8, 1)]),
+    256: AllSettings(Settings(16, 16, 8, 1), *2 * [Settings(8, 16, 8, 1)]),
+}
+FP32 = {  # true fp32 products run on the ordinary cores, from registers
+    64: AllSettings(*3 * [Settings(32, 32, 8, 1)]),
+    128: AllSettings(*3 * [Settings(16, 16, 4, 1)]),
+    256: AllSettings(*3 * [Settings(16, 16, 8, 1)]),
+}
+
+
+def size_class(head_size: int) -> int:
+    """The entry of a table that serves this head size."""
+    return max(64, triton.next_power_of_2(head_size))
