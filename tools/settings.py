@@ -106,7 +106,7 @@ def decoding_calls(device: Device) -> Calls:
     for is_fp8 in (False, True):
         crowd = 3 * device.sm_count
         found = decode(half, 128, block_size=None, is_fp8=is_fp8, batch=crowd, num_splits=None)
-        yield f"a dealt crowd, fp8={is_fp8}", found
+        yield f"an uneven crowd, fp8={is_fp8}", found
     for count, size in ((2, 1), (8, 128), (16, 59), (32, 128), (100, 256)):
         outs, lses = torch.empty(count, 3, 5, size), torch.empty(count, 3, 5)
         launch = plan_combine(outs, lses, outs[0].half(), lses[0], device.has_pdl)

@@ -7,21 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparse_attn.core.tensors import (
-    disguise,
-    entry,
-    is_index,
-    is_outside,
-    load_clamped,
-    reveal,
-    table,
-)
+from sparse_attn.core.tensors import entry, is_index, is_outside, load_clamped, table
 from sparse_attn.runtime import checks
+from sparse_attn.runtime.launch import do_not_specialize
 
 
 class Pages(NamedTuple):
     table: Any  # a [batch, pages per row] Table
-    pool: int  # how many pages there are, disguised
+    pool: int  # how many pages there are
 
 
 def pages_of(k: Tensor, page_table: Tensor | None) -> tuple[Pages | None, int]:
@@ -30,7 +23,7 @@ def pages_of(k: Tensor, page_table: Tensor | None) -> tuple[Pages | None, int]:
         return None, checks.MAX_TOKENS
     is_whole_row = page_table.shape[1] == 1  # then the size is a length, and must not be compiled
     size = checks.MAX_TOKENS if is_whole_row else max(1, k.shape[1])
-    return Pages(table(page_table), *disguise(len(k))), size
+    return Pages(table(page_table), *do_not_specialize(len(k))), size
 
 
 def capacity_of(k: Tensor, page_table: Tensor | None) -> int:
@@ -39,7 +32,7 @@ def capacity_of(k: Tensor, page_table: Tensor | None) -> int:
 
 
 @triton.jit
-def live_tokens(lengths, starts, batch, capacity):
+def valid_tokens(lengths, starts, batch, capacity):
     """The row's first live token and how many there are: inside the cache, whatever came."""
     end = load_clamped(lengths, batch, 0, capacity)
     start = 0
@@ -63,9 +56,9 @@ def page_numbers(pages, batch, tokens, valid, PAGE_SIZE: tl.constexpr, ahead=0):
     if pages is None:
         return batch
     else:
-        slots = tokens.to(tl.uint32) // PAGE_SIZE  # unsigned division takes fewer instructions
+        columns = tokens.to(tl.uint32) // PAGE_SIZE  # unsigned division takes fewer instructions
         return tl.load(
-            entry(pages.table, (batch, slots.to(tl.int64) + ahead)), mask=valid, other=-1
+            entry(pages.table, (batch, columns.to(tl.int64) + ahead)), mask=valid, other=-1
         )
 
 
@@ -75,7 +68,7 @@ def within_page(pages, page, tokens, valid, PAGE_SIZE: tl.constexpr):
     if pages is None:
         return tokens, valid
     else:
-        return tokens.to(tl.uint32) % PAGE_SIZE, valid & is_index(page, reveal(pages.pool))
+        return tokens.to(tl.uint32) % PAGE_SIZE, valid & is_index(page, pages.pool)
 
 
 def pages_holding(k: Tensor, page_table: Tensor, firsts: Tensor, ends: Tensor) -> Tensor:

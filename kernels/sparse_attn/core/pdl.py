@@ -6,13 +6,13 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 def pdl_options(wanted: bool) -> dict[str, bool]:
-    """The option that starts a kernel early. It must call `gdc_wait` before it touches memory."""
+    """The option that launches a kernel with PDL. It must call `gdc_wait` before it touches memory."""
     return {"launch_pdl": True} if wanted else {}  # other vendors' compilers refuse the name
 
 
 @triton.jit
 def pdl_wait(USES_PDL: tl.constexpr):
-    """In a kernel that started early: wait for the one before it, and let the next one start."""
+    """Wait for the kernel before this one to end, and let the next one start."""
     if USES_PDL:
         gdc_wait()
         gdc_launch_dependents()

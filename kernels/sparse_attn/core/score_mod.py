@@ -12,7 +12,7 @@ from sparse_attn.core.tensors import entry, table
 
 
 class ScoreMod(NamedTuple):
-    """A base-2 logit is `apply_score_mod(q·k) * outer`. Each field that is None is compiled away."""
+    """A base-2 logit is `apply_score_mod(q·k) * outer`. A field that is None is compiled away."""
 
     inner: float | None  # multiplies q·k first
     cap: float | None  # multiplies the tanh of that

@@ -1,6 +1,7 @@
 """Online softmax: the state of attention over some keys, and how more keys join it.
 
-Logits are in base 2 inside a kernel, because 2**x is one instruction.
+Logits are in base 2 inside a kernel, because 2**x is one instruction. Only the combine kernel is
+handed natural logits, and says so with `BITS`, the number of bits in a logit's unit.
 """
 
 import math
@@ -19,36 +20,36 @@ NEG_INF = tl.constexpr(-math.inf)  # the logit of a key that a query may not see
 class State(NamedTuple):
     """Attention over the keys so far, for a tile of queries. All in fp32."""
 
-    row_max: tl.tensor  # [rows], the largest logit
-    row_sum: tl.tensor  # [rows], the sum of the weights 2**(logit - row_max)
-    acc: tl.tensor  # [rows, value size], the sum of weight * value
+    row_max: tl.tensor  # [BLOCK_M], the largest logit
+    row_sum: tl.tensor  # [BLOCK_M], the sum of the weights 2**(logit - row_max)
+    acc: tl.tensor  # [BLOCK_M, head_dim_v], the sum of weight * value
 
 
 @triton.jit
-def empty_state(ROWS: tl.constexpr, HEAD_DIM_V: tl.constexpr):
+def empty_state(BLOCK_M: tl.constexpr, HEAD_DIM_V: tl.constexpr):
     """The state of no keys."""
-    row_max = tl.full([ROWS], NEG_INF, tl.float32)
-    row_sum = tl.full([ROWS], 0.0, tl.float32)
-    return State(row_max, row_sum, tl.full([ROWS, HEAD_DIM_V], 0.0, tl.float32))
+    row_max = tl.full([BLOCK_M], NEG_INF, tl.float32)
+    row_sum = tl.full([BLOCK_M], 0.0, tl.float32)
+    return State(row_max, row_sum, tl.full([BLOCK_M, HEAD_DIM_V], 0.0, tl.float32))
 
 
 @triton.jit
-def softmax_weights(row_max, row_sum, scores, scale):
-    """Weights for the logits `scores * scale`, and the decay of everything summed before them.
+def softmax_weights(row_max, row_sum, scores, scale, BITS: tl.constexpr = 1.0):
+    """Weights for the logits `scores * scale`, and `alpha`, which rescales all earlier sums.
 
     `scale` is positive, so it can be applied after the maximum, and joins the subtraction in one
     multiply-add.
     """
     new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
     shift = tl.where(new_max == NEG_INF, 0.0, new_max)  # no keys yet: -inf - -inf would be NaN
-    weights = tl.exp2(scores * scale - shift[:, None])
-    alpha = tl.exp2(row_max - shift)
+    weights = tl.exp2((scores * scale - shift[:, None]) * BITS)
+    alpha = tl.exp2((row_max - shift) * BITS)
     return weights, alpha, new_max, row_sum * alpha + tl.sum(weights, 1)
 
 
 @triton.jit
 def softmax_update(state, scores, scale, values, keep=None):
-    """The state with more keys in it. scores: [rows, keys]; values: [keys, value size]."""
+    """The state with more keys in it. scores: [BLOCK_M, BLOCK_N]; values: [BLOCK_N, head_dim_v]."""
     weights, alpha, row_max, row_sum = softmax_weights(state.row_max, state.row_sum, scores, scale)
     if keep is not None:  # dropout, which the sum does not see
         weights *= keep
@@ -57,10 +58,10 @@ def softmax_update(state, scores, scale, values, keep=None):
 
 
 @triton.jit
-def finish(state):
+def finish(state, BITS: tl.constexpr = 1.0):
     """The output and the natural log-sum-exp. A row with no keys gives 0 and -inf."""
     row_sum = tl.where(state.row_sum == 0.0, 1.0, state.row_sum)
-    return state.acc / row_sum[:, None], state.row_max * LN_2 + tl.log(row_sum)
+    return state.acc / row_sum[:, None], state.row_max * (BITS * LN_2) + tl.log(row_sum)
 
 
 def scale_or_default(scale: float | None, head_size: int) -> float:

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from sparse_attn.core.numerics import round_to
+from sparse_attn.runtime.launch import do_not_specialize
 
 
 class View(NamedTuple):
@@ -17,7 +18,7 @@ class View(NamedTuple):
 
 
 class Table(NamedTuple):
-    """A small tensor of lengths, block numbers, biases or the like, with disguised strides."""
+    """A small tensor of lengths, block numbers or the like. Any strides share one kernel."""
 
     data: Any
     strides: tuple[int, ...]
@@ -31,22 +32,8 @@ def table(x: torch.Tensor | None) -> Table | None:
     """A last stride of 1 is compiled in, which saves a 64-bit product for each entry."""
     if x is None:
         return None
-    *outer, last = disguise(*x.stride())
-    return Table(x, (*outer, tl.constexpr(last) if outer and x.stride(-1) == 1 else last))
-
-
-def disguise(*numbers: int) -> tuple[int, ...]:
-    """Keep Triton from compiling a kernel again when these numbers change.
-
-    It specialises on each integer that is 1 or a multiple of 16, and `do_not_specialize` does not
-    reach inside a tuple. An odd number above 1 is neither. `reveal` gives the number back.
-    """
-    return tuple(2 * number + 3 for number in numbers)
-
-
-@triton.jit
-def reveal(number):
-    return (number - 3) >> 1
+    *outer, last = do_not_specialize(*x.stride())
+    return Table(x, (*outer, tl.constexpr(1) if outer and x.stride(-1) == 1 else last))
 
 
 @triton.jit
@@ -54,7 +41,7 @@ def entry(table, index):
     """The address of `table[index]`, for a tuple of indices that broadcast together."""
     address = table.data
     for axis in tl.static_range(len(index)):
-        address = address + tl.cast(index[axis], tl.int64) * reveal(table.strides[axis])
+        address = address + tl.cast(index[axis], tl.int64) * table.strides[axis]
     return address
 
 

@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sparse_attn.core.tensors import disguise, reveal
+from sparse_attn.runtime.launch import do_not_specialize
 
 ALIGNMENT = 16  # bytes, for the base and for every stride but the last
 MAX_STRIDE = 2**40  # bytes
@@ -35,12 +35,12 @@ def _planes(sizes: tuple[int, ...], given: tuple[int, ...]) -> Planes:
     stride = math.gcd(*strides) or ALIGNMENT
     steps = [each // stride for each in strides]
     extent = 1 + sum((size - 1) * step for size, step in zip(sizes, steps))
-    return Planes(extent, stride, disguise(*steps))
+    return Planes(extent, stride, do_not_specialize(*steps))
 
 
 @triton.jit
 def plane_number(steps, batch, head) -> tl.tensor:
-    return batch * reveal(steps[0]) + head * reveal(steps[1])
+    return batch * steps[0] + head * steps[1]
 
 
 def is_addressable(x: torch.Tensor) -> bool:

@@ -52,10 +52,10 @@ class Append(NamedTuple):
     block_size: int = 1
 
 
-class Config(NamedTuple):
+class AppendConfig(NamedTuple):
     head_dim: int
     head_dim_v: int
-    rows: int  # heads of tokens, for one program
+    BLOCK_M: int  # heads of tokens, for one program
     page_size: int
     pairs: int  # of channels, that the rotary embedding turns
     interleaved: bool
@@ -83,9 +83,9 @@ def append_tokens(
     capacity, key_heads, tokens, CONFIG: tl.constexpr,
 ):  # fmt: skip
     """Store the new tokens from `before[batch]` on, and the new length in `after[batch]`."""
-    tiles = tl.maximum(tl.cdiv(tokens * key_heads, CONFIG.rows), 1)
+    tiles = tl.maximum(tl.cdiv(tokens * key_heads, CONFIG.BLOCK_M), 1)
     batch, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    member = tile * CONFIG.rows + tl.arange(0, CONFIG.rows)
+    member = tile * CONFIG.BLOCK_M + tl.arange(0, CONFIG.BLOCK_M)
     head, token = member % key_heads, member // key_heads
     pdl_wait(CONFIG.uses_pdl)
     length = load_clamped(before, batch, 0, capacity)
@@ -105,9 +105,9 @@ def append_tokens(
     values = load_rows(new_v, batch, head, token, token < count, CONFIG.head_dim_v).to(tl.float32)
 
     page = page_numbers(pages, batch, positions, token < kept, CONFIG.page_size)
-    slot, fits = within_page(pages, page, positions, token < kept, CONFIG.page_size)
-    store_rows(k, page, head, slot, fits, keys, CONFIG.head_dim)
-    store_rows(v, page, head, slot, fits, values, CONFIG.head_dim_v)
+    offset, fits = within_page(pages, page, positions, token < kept, CONFIG.page_size)
+    store_rows(k, page, head, offset, fits, keys, CONFIG.head_dim)
+    store_rows(v, page, head, offset, fits, values, CONFIG.head_dim_v)
     if extremes is not None:
         stretch_extremes(extremes, batch, head, positions, fits, keys, CONFIG)
     tl.debug_barrier()  # `after` may be `before`, which every warp must have read by now
@@ -121,17 +121,17 @@ def plan_append(call: Append, device: Device) -> list[Launch]:
     batch, tokens, key_heads, head_dim = call.new_k.shape
     pages, page_size = pages_of(call.k, call.page_table)
     rotary, pairs = rotary_of(call.cos, call.sin)
-    rows, uses_pdl = 8 if tokens * key_heads <= 8 else 32, device.has_pdl
-    tiles = max(1, triton.cdiv(tokens * key_heads, rows))
+    BLOCK_M, uses_pdl = 8 if tokens * key_heads <= 8 else 32, device.has_pdl
+    tiles = max(1, triton.cdiv(tokens * key_heads, BLOCK_M))
     before = call.lengths if tiles == 1 else call.lengths.clone()  # a row's other programs read it
     users, launches = None, []
     if call.page_table is not None:
         users, counting = plan_users(call.k, call.page_table, call.lengths, call.starts, tokens)
         launches.append(counting)
-    shape = Config(
+    config = AppendConfig(
         head_dim,
         call.v.shape[3],
-        rows,
+        BLOCK_M,
         page_size,
         pairs,
         call.interleaved,
@@ -143,7 +143,7 @@ def plan_append(call: Append, device: Device) -> list[Launch]:
         *map(table, (before, call.lengths, call.ends, call.overflowed, call.counts)),
         pages, users, rotary,
         None if call.extremes is None else tuple(map(view, call.extremes.unbind(3))),
-        capacity_of(call.k, call.page_table), key_heads, tokens, shape,
+        capacity_of(call.k, call.page_table), key_heads, tokens, config,
     )  # fmt: skip
     return [*launches, Launch(append_tokens, batch * tiles, args, pdl_options(uses_pdl))]
 
@@ -195,11 +195,11 @@ def _append_reference(call: Append) -> None:
     valid = offsets >= 0 if call.counts is None else offsets < call.counts[:, None]
     fits = valid & (lengths[:, None] + offsets < capacity) & ~is_bad[:, None]
     row, token = fits.nonzero().unbind(1)
-    page, slot = row, lengths[row] + token
+    page, offset = row, lengths[row] + token
     if call.page_table is not None:
-        page, slot = call.page_table[row, slot // call.k.shape[1]], slot % call.k.shape[1]
+        page, offset = call.page_table[row, offset // call.k.shape[1]], offset % call.k.shape[1]
     for cache, new in ((call.k, keys), (call.v, call.new_v)):
-        cache[page, slot] = new[row, token].to(cache.dtype)
+        cache[page, offset] = new[row, token].to(cache.dtype)
     is_lost = is_bad | (valid & ~fits).any(1)
     call.lengths.copy_(lengths + fits.sum(1))
     call.ends.copy_(call.lengths.masked_fill(is_lost | (call.ends < 0), -1))

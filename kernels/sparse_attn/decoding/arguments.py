@@ -74,7 +74,7 @@ def check_values(call: Call) -> None:
         is_unknown = counted(call.blocks, call.counts) == NO_CHOICE.value
         checks.values("blocks", call.blocks, is_unknown, "from a selection that had good values")
     if call.bias is not None:
-        is_live = torch.arange(call.bias.shape[2], device=valid.device) < valid
-        checks.logits("block_bias", call.bias, is_live)
+        is_valid = torch.arange(call.bias.shape[2], device=valid.device) < valid
+        checks.logits("block_bias", call.bias, is_valid)
     checks.logits("sinks", call.sinks)
     checks.finite(alibi_slopes=call.slopes, k_scale=call.k_scales, v_scale=call.v_scales)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from sparse_attn.core.numerics import any_of
-from sparse_attn.core.tensors import entry, reveal
+from sparse_attn.core.tensors import entry
 
 PASS = tl.constexpr(256)  # entries that are tested for their order at once
 OWN, EARLIER = tl.constexpr(32), tl.constexpr(64)  # entries that are compared at once
@@ -20,11 +20,11 @@ OWN, EARLIER = tl.constexpr(32), tl.constexpr(64)  # entries that are compared a
 class Lists(NamedTuple):
     blocks: Any  # a [batch, key head, width] Table, or None for every block
     counts: Any  # a [batch] Table of how many entries to read, or None for all
-    width: int  # disguised
+    width: int
     spare: Any  # room for the lists without their repeats; None if they are known to have none
 
 
-class List(NamedTuple):
+class Entries(NamedTuple):
     """One key head's list, as one program reads it."""
 
     address: tl.tensor
@@ -33,16 +33,18 @@ class List(NamedTuple):
 
 
 @triton.jit
-def read_entries(own, slots):
-    """-1 for a slot past the end."""
-    return tl.load(own.address + slots.to(tl.int64) * own.stride, mask=slots < own.end, other=-1)
+def read_entries(own, indices):
+    """-1 for an index past the end."""
+    return tl.load(
+        own.address + indices.to(tl.int64) * own.stride, mask=indices < own.end, other=-1
+    )
 
 
 @triton.jit
 def out_of_order(own, first):
     """[PASS]: whether each block fails to be above the entry before it. Padding may follow it."""
-    slots = first + tl.arange(0, PASS)
-    before, after = read_entries(own, slots), read_entries(own, slots + 1)
+    indices = first + tl.arange(0, PASS)
+    before, after = read_entries(own, indices), read_entries(own, indices + 1)
     return (after >= 0) & ((before < 0) | (before >= after))
 
 
@@ -59,14 +61,16 @@ def copy_without_repeats(own, first, copy):
     """Copy the entries from `first` on, with -1 for each repeat. Gives whether there was one."""
     found = tl.full([OWN], False, tl.int1)
     for chunk in range(first, own.end, OWN):
-        slots = chunk + tl.arange(0, OWN)
-        numbers = read_entries(own, slots)
+        indices = chunk + tl.arange(0, OWN)
+        numbers = read_entries(own, indices)
         matches = tl.full([OWN, EARLIER], False, tl.int1)
         for other in range(0, tl.minimum(chunk + OWN, own.end), EARLIER):
             earlier = other + tl.arange(0, EARLIER)[None, :]
-            matches |= (read_entries(own, earlier) == numbers[:, None]) & (earlier < slots[:, None])
+            matches |= (read_entries(own, earlier) == numbers[:, None]) & (
+                earlier < indices[:, None]
+            )
         is_repeat = (tl.max(matches.to(tl.int32), 1) > 0) & (numbers >= 0)
-        tl.store(copy + slots, tl.where(is_repeat, -1, numbers), mask=slots < own.end)
+        tl.store(copy + indices, tl.where(is_repeat, -1, numbers), mask=indices < own.end)
         found |= is_repeat
     return any_of(found)
 
@@ -75,12 +79,12 @@ def copy_without_repeats(own, first, copy):
 def own_list(lists, batch, key_head, key_heads, first, end):
     """The list in which a program reads its entries, from `first` to `end`."""
     address = entry(lists.blocks, (batch, key_head))
-    stride = tl.cast(reveal(lists.blocks.strides[2]), tl.int64)
+    stride = tl.cast(lists.blocks.strides[2], tl.int64)
     if lists.spare is not None:
-        own = List(address, stride, end)
+        own = Entries(address, stride, end)
         if not is_rising(own):
-            copy = lists.spare + (batch.to(tl.int64) * key_heads + key_head) * reveal(lists.width)
+            copy = lists.spare + (batch.to(tl.int64) * key_heads + key_head) * lists.width
             if copy_without_repeats(own, first, copy):
                 tl.debug_barrier()  # each warp reads what the others have written
                 address, stride = copy, tl.cast(1, tl.int64)
-    return List(address, stride, end)
+    return Entries(address, stride, end)

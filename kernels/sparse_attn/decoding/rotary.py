@@ -8,11 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_attn.core.tensors import (
-    disguise,
     entry,
     load_clamped,
     padded,
-    reveal,
     row_starts,
     store_rows,
     table,
@@ -22,6 +20,7 @@ from sparse_attn.reference.common import nan_where, result_dtypes, working_dtype
 from sparse_attn.runtime import launch
 from sparse_attn.runtime.autograd import refuse_backward
 from sparse_attn.runtime.backends import chosen
+from sparse_attn.runtime.launch import do_not_specialize
 
 ROWS = 16  # heads of tokens, for one program
 
@@ -29,14 +28,14 @@ ROWS = 16  # heads of tokens, for one program
 class Rotary(NamedTuple):
     cos: Any  # a [position, pair] Table
     sin: Any
-    last: int  # the tables' last position, disguised
+    last: int  # the tables' last position
 
 
 def rotary_of(cos: Tensor | None, sin: Tensor | None) -> tuple[Rotary | None, int]:
     """The kernels' argument `rotary`, and how many pairs of channels turn."""
     if cos is None or not cos.numel():
         return None, 0
-    return Rotary(table(cos), table(sin), *disguise(len(cos) - 1)), cos.shape[1]
+    return Rotary(table(cos), table(sin), *do_not_specialize(len(cos) - 1)), cos.shape[1]
 
 
 @triton.jit
@@ -55,11 +54,11 @@ def load_rotated(
         partner = channels + tl.where(leads, 1, -1) * (1 if INTERLEAVED else PAIRS)
         turns = valid[:, None] & (channels < 2 * PAIRS)
         others = tl.load(starts + partner * x.strides[3], turns, 0.0).to(tl.float32)
-        index = (tl.minimum(positions, reveal(rotary.last))[:, None], pair)
+        index = (tl.minimum(positions, rotary.last)[:, None], pair)
         cos = tl.load(entry(rotary.cos, index), turns, 1.0).to(tl.float32)
         sin = tl.load(entry(rotary.sin, index), turns, 0.0).to(tl.float32)
         rows = rows * cos + tl.where(leads, -others, others) * sin
-        rows = tl.where(positions[:, None] > reveal(rotary.last), float("nan"), rows)
+        rows = tl.where(positions[:, None] > rotary.last, float("nan"), rows)
     return rows
 
 

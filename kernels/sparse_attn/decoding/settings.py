@@ -5,18 +5,11 @@ from typing import NamedTuple
 import triton
 
 from sparse_attn.runtime.device import Device
-from sparse_attn.tiled.settings import size_class
+from sparse_attn.runtime.settings import Settings, size_class
 
 # Keys and values in one step. Two steps in flight leave room for three programs on an H100's
-# multiprocessor, and for one on a GPU with 99 KiB of shared memory.
+# SM, and for one on a GPU with 99 KiB of shared memory.
 STEP_BYTES = 32 * 1024
-
-
-class Settings(NamedTuple):
-    rows: int  # queries in a tile, at most
-    BLOCK_N: int
-    warps: int
-    stages: int
 
 
 class CombineSettings(NamedTuple):
@@ -25,14 +18,14 @@ class CombineSettings(NamedTuple):
     warps: int
 
 
-# By the largest head size that each serves.
+# By the largest head size that each serves. BLOCK_M is the most queries in a tile.
 HALF = {64: Settings(32, 128, 4, 3), 128: Settings(32, 64, 4, 3), 256: Settings(32, 32, 4, 3)}
 FP8 = {64: Settings(32, 128, 4, 3), 128: Settings(32, 128, 4, 3), 256: Settings(32, 64, 4, 3)}
-# With many lists, six smaller programs share a multiprocessor, and leave a shorter tail. These are
+# With many lists, six smaller programs share an SM, and leave a shorter tail. These are
 # for head size 128, by the bytes of a number.
-CROWD = 2  # lists for each multiprocessor, above which there are many
+CROWD = 2  # lists for each SM, above which there are many
 CROWDED = {1: Settings(16, 64, 2, 3), 2: Settings(16, 32, 2, 3)}
-# The commonest programs fit in so many. With more, a launch that starts early is sometimes slower
+# The commonest programs fit in so many. With more, a launch with PDL is sometimes slower
 # by a tenth on an H100, probably because its programs land unevenly among the last combine's.
 LEAN_REGISTERS = 128
 # A cramped device takes these for every dtype.
@@ -42,10 +35,12 @@ FP32 = {64: Settings(16, 32, 4, 2), 128: Settings(16, 16, 4, 2), 256: Settings(1
 def decode_settings(device: Device, queries: int, head_size: int, itemsize: int) -> Settings:
     """The table's entry, with no more rows than one key head's queries. The batch has no say."""
     table = FP32 if device.is_cramped else {1: FP8, 2: HALF, 4: FP32}[itemsize]
-    config = table[size_class(head_size)]
+    settings = table[size_class(head_size)]
     if device.has_least_memory:
-        config = config._replace(stages=2)
-    return config._replace(rows=min(config.rows, max(16, triton.next_power_of_2(queries))))
+        settings = settings._replace(stages=2)
+    return settings._replace(
+        BLOCK_M=min(settings.BLOCK_M, max(16, triton.next_power_of_2(queries)))
+    )
 
 
 def combine_settings(count: int) -> CombineSettings:

@@ -13,17 +13,17 @@ from sparse_attn.decoding.settings import CROWD, STEP_BYTES
 from sparse_attn.runtime import checks
 from sparse_attn.runtime.device import describe
 
-RESIDENT = 3  # programs that fit on a multiprocessor at once; twice as many in a crowd
-SATURATING = 0.57  # lone programs for each multiprocessor whose rates add up to the bandwidth
-SHARING_COST = 0.33  # on a step, for each other program on the same multiprocessor
+RESIDENT = 3  # programs that fit on an SM at once; twice as many in a crowd
+SATURATING = 0.57  # lone programs for each SM whose rates add up to the bandwidth
+SHARING_COST = 0.33  # on a step, for each other program on the same SM
 KNEE = 4  # how sharply one limit gives way to the other
 WAVE_COST = 2.0  # to start a wave: its first loads overlap nothing
-PROGRAM_COST = 0.4  # for each program on a multiprocessor: its query, and its partial result
+PROGRAM_COST = 0.4  # for each program on an SM: its query, and its partial result
 COMBINE_COST = 1.6  # to run the combine kernel at all
 PART_COST = 0.005  # for each part that it merges
 MOST_SPLITS = 128
 LONG_ROW = 64  # steps: so many in one program would outlast the rest of an uneven batch
-DEALT_SPLITS = 3  # at least, for such a batch: no program is then over 1.5 times the mean
+SHARED_SPLITS = 3  # at least, for such a batch: no program is then over 1.5 times the mean
 
 
 def modelled_time(units: int, steps: int, splits: int, multiprocessors: int) -> float:
@@ -70,7 +70,7 @@ def choose_splits(
         head_size: The larger of the keys' and the values' head size.
         dtype: The cache's dtype.
         uneven: Rows may read fewer keys than that, as with ``block_counts`` or with no list. The
-            number is then an average: the kernel deals the splits out by each row's work.
+            number is then an average: the kernel shares the splits out by each row's work.
         multiprocessors: The GPU's count of them. The default is the current GPU's.
     """
     units = checks.integer("batch", batch, 0) * checks.integer("key_heads", key_heads, 1)
@@ -83,5 +83,5 @@ def choose_splits(
         multiprocessors = describe(torch.device(torch.cuda.current_device())).sm_count
     checks.option("uneven", uneven, (False, True))
     multiprocessors = checks.integer("multiprocessors", multiprocessors, 1)
-    least = DEALT_SPLITS if uneven and batch > 1 and steps >= LONG_ROW else 1
+    least = SHARED_SPLITS if uneven and batch > 1 and steps >= LONG_ROW else 1
     return fastest_splits(units, steps, multiprocessors, least)

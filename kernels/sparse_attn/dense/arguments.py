@@ -10,7 +10,7 @@ from sparse_attn.dense.call import Call, unpack
 from sparse_attn.runtime import checks
 from sparse_attn.runtime.autocast import in_one_dtype
 
-# A band's edges are sums of a few token numbers, in int32, and are disguised.
+# A band's edges are sums of a few token numbers, in int32.
 MAX_DENSE_TOKENS = 2**28
 
 

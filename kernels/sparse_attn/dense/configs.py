@@ -1,7 +1,8 @@
 """Launch settings for the portable dense kernels."""
 
 from sparse_attn.runtime.device import Device
-from sparse_attn.tiled.settings import CRAMPED, FP32, AllSettings, Settings, size_class
+from sparse_attn.runtime.settings import Settings, size_class
+from sparse_attn.tiled.settings import CRAMPED, FP32, AllSettings
 
 # By the largest head size that each serves.
 HOPPER = {  # chosen by timing: three of these spill, and still beat the settings that do not

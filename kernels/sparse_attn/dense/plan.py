@@ -11,7 +11,7 @@ from torch import Tensor
 from sparse_attn.core import tma
 from sparse_attn.core.dropout import dropout
 from sparse_attn.core.score_mod import make_score_mod, needs_precise_tanh
-from sparse_attn.core.tensors import disguise, table, view
+from sparse_attn.core.tensors import table, view
 from sparse_attn.dense.backward import key_gradients, query_gradients
 from sparse_attn.dense.call import Call, unpack
 from sparse_attn.dense.configs import dense_configs
@@ -19,7 +19,7 @@ from sparse_attn.dense.forward import attend_dense
 from sparse_attn.dense.walk import Config, Problem
 from sparse_attn.patterns.offsets import plan_offsets
 from sparse_attn.runtime.device import Device
-from sparse_attn.runtime.launch import Launch
+from sparse_attn.runtime.launch import Launch, do_not_specialize
 from sparse_attn.tiled.bad_rows import Range, plan_bad_rows
 from sparse_attn.tiled.gradients import Saved, save
 from sparse_attn.tiled.hopper import support
@@ -41,9 +41,9 @@ def lay_out(call: Call, own: int, step: int, of_queries: bool) -> tuple[int, Pro
     section = L2_BUDGET // max(1, walked * (k.shape[3] + v.shape[3]) * k.element_size())
     sides = ((call.left, k.shape[2]), (call.right, q.shape[2]))
     problem = Problem(
-        disguise(sequences, heads, tiles, max(1, min(section, planes))),
-        disguise(q.shape[2], k.shape[2]),
-        disguise(*(widest if side < 0 else min(side, widest) for side, widest in sides)),
+        do_not_specialize(sequences, heads, tiles, max(1, min(section, planes))),
+        do_not_specialize(q.shape[2], k.shape[2]),
+        do_not_specialize(*(widest if side < 0 else min(side, widest) for side, widest in sides)),
         *map(table, (call.q_offsets, call.k_offsets, call.starts, call.lengths)),
     )
     group, precise = q.shape[1] // k.shape[1], needs_precise_tanh(q.dtype, call.softcap)
@@ -112,7 +112,7 @@ def plan_forward(call: Call, out: Tensor, lse: Tensor, device: Device, backend: 
     if k.shape[2] and support.takes(q, k, v, device, backend, lacking, call.longest_q > SHORT):
         return plan_hopper(call, results, device)
     config = configs_for(call, device).forward
-    programs, problem, shape = lay_out(call, config.own, config.step, of_queries=True)
+    programs, problem, shape = lay_out(call, config.BLOCK_M, config.BLOCK_N, of_queries=True)
     args = (view(q), view(k), view(v), *results, problem, *score_options(call), shape)
     return Launch(attend_dense, programs, args, config.options)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from sparse_attn.core.tensors import load_clamped, reveal
+from sparse_attn.core.tensors import load_clamped
 
 
 class Config(NamedTuple):
@@ -25,7 +25,7 @@ class Config(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """The sizes of a call. The integers are disguised; see `core.views.disguise`."""
+    """The sizes of a call."""
 
     grid: tuple[int, ...]  # sequences, heads, tiles in a plane, planes in a section
     tokens: tuple[int, ...]  # the sizes of q's and k's token axes
@@ -102,15 +102,15 @@ def extent(offsets, batch, tokens):
 @triton.jit
 def find_sequence(problem, batch):
     """Layouts, packing and padding all end here, as a few numbers."""
-    q_base, queries = extent(problem.q_offsets, batch, reveal(problem.tokens[0]))
-    k_base, keys = extent(problem.k_offsets, batch, reveal(problem.tokens[1]))
+    q_base, queries = extent(problem.q_offsets, batch, problem.tokens[0])
+    k_base, keys = extent(problem.k_offsets, batch, problem.tokens[1])
     live_first, live_end = 0, keys
     if problem.lengths is not None:
         live_end = load_clamped(problem.lengths, batch, 0, keys)
     if problem.starts is not None:
         live_first = load_clamped(problem.starts, batch, 0, live_end)
     shift = live_end - queries  # the last query stands at the last key
-    before, after = reveal(problem.window[0]) - shift, reveal(problem.window[1]) + shift
+    before, after = problem.window[0] - shift, problem.window[1] + shift
     return Sequence(
         batch, q_base, k_base, queries, keys, live_first, live_end, shift, before, after
     )
@@ -119,14 +119,14 @@ def find_sequence(problem, batch):
 @triton.jit
 def find_tile(problem, program, TILE: tl.constexpr, OF_QUERIES: tl.constexpr):
     """This program's sequence and head, and the first token of its tile of queries or of keys."""
-    sequences, heads, tiles, section = [reveal(n).to(tl.int32) for n in problem.grid]
+    sequences, heads, tiles, section = [n for n in problem.grid]
     if problem.q_offsets is None:
         plane, tile = schedule(program, sequences * heads, tiles, section, OF_QUERIES)
         batch, head = plane // heads, plane % heads
     else:
         head, slot = schedule(program, heads, tiles, section, OF_QUERIES)
         offsets = problem.q_offsets if OF_QUERIES else problem.k_offsets
-        tokens = reveal(problem.tokens[0 if OF_QUERIES else 1])
+        tokens = problem.tokens[0 if OF_QUERIES else 1]
         batch, tile = find_packed(offsets, sequences, tokens, slot, TILE)
         tile = tl.where(tile < 0, tokens // TILE + 1, tile)  # before the first sequence: no tokens
     return find_sequence(problem, batch), head, tile * TILE

@@ -29,8 +29,8 @@ def check_cache_values(
     """Refuse a row that leaves the cache, or a live page past the pool. This waits."""
     checks.token_numbers(capacity_of(k, page_table), lengths=lengths, starts=starts)
     if page_table is not None:
-        is_live = pages_holding(k, page_table, 0 * lengths if starts is None else starts, lengths)
-        wrong = is_live & (page_table >= len(k))
+        is_valid = pages_holding(k, page_table, 0 * lengths if starts is None else starts, lengths)
+        wrong = is_valid & (page_table >= len(k))
         checks.values("page_table", page_table, wrong, f"below {len(k)}, the pool's size")
 
 

@@ -68,7 +68,7 @@ def decode(
             rest cost no time, and rows with more entries get more of the GPU.
         scale: The factor on ``q·k``. The default is ``D ** -0.5``.
         num_splits: How many programs share one key head's blocks. The default comes from
-            :func:`choose_splits`, and may be dealt unevenly among rows of different lengths.
+            :func:`choose_splits`, and may be shared unevenly among rows of different lengths.
         starts: ``[B]``, the left padding of each row. The default is none.
         page_table: ``[B, pages per row]``. With it, k and v are ``[pages, page size, Hk, ...]``,
             and ``S`` is its width times the page size. A negative page is a hole, and is skipped.

@@ -11,7 +11,7 @@ from sparse_attn.runtime import checks
 from sparse_attn.selection.summaries import Summaries
 from sparse_attn.selection.top import WHOLE, Budget
 
-MAX_BLOCKS = 2**28  # counts of blocks are disguised in int32
+MAX_BLOCKS = 2**28  # a few counts of blocks are summed in int32
 MAX_GROUP = 256  # one program holds a whole group's queries, or its votes
 MIN_BLOCKS = 16  # by default, under a share: a tenth of a short row is only its forced blocks
 

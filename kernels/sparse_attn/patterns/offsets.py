@@ -25,11 +25,13 @@ def right_offsets(offsets, count, tokens):
     """How many of the offsets come before the first wrong one."""
     right = tl.full([STEP], 0, tl.int32) + count
     for first in range(0, count, STEP):
-        slots = first + tl.arange(0, STEP)
-        own = tl.load(entry(offsets, (slots,)), mask=slots < count, other=0)
-        before = tl.load(entry(offsets, (slots - 1,)), mask=(slots > 0) & (slots < count), other=0)
-        is_wrong = (own < before) | (own > tl.where(slots == 0, 0, tokens))
-        right = tl.where(is_wrong, tl.minimum(right, slots), right)
+        indices = first + tl.arange(0, STEP)
+        own = tl.load(entry(offsets, (indices,)), mask=indices < count, other=0)
+        before = tl.load(
+            entry(offsets, (indices - 1,)), mask=(indices > 0) & (indices < count), other=0
+        )
+        is_wrong = (own < before) | (own > tl.where(indices == 0, 0, tokens))
+        right = tl.where(is_wrong, tl.minimum(right, indices), right)
     return tl.min(right, 0)
 
 
@@ -40,12 +42,12 @@ def cut_offsets(q_offsets, k_offsets, safe, count, queries, keys):
         right_offsets(q_offsets, count, queries), right_offsets(k_offsets, count, keys)
     )
     for first in range(0, count, STEP):
-        slots = first + tl.arange(0, STEP)
-        sources = tl.minimum(slots, right - 1)
+        indices = first + tl.arange(0, STEP)
+        sources = tl.minimum(indices, right - 1)
         for side in tl.static_range(2):
             offsets = k_offsets if side else q_offsets
             copies = tl.load(entry(offsets, (sources,)), mask=sources >= 0, other=0)
-            tl.store(safe + side * count + slots, copies.to(tl.int32), mask=slots < count)
+            tl.store(safe + side * count + indices, copies.to(tl.int32), mask=indices < count)
     tl.store(safe + 2 * count, (right < count).to(tl.int32))
 
 

@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from sparse_attn.runtime import checks
 from sparse_attn.runtime.backends import chosen
 from sparse_attn.runtime.device import INTERPRETED, release
-from sparse_attn.runtime.launch import Launch
+from sparse_attn.runtime.launch import Launch, map_leaves, plain_int
 
 # A replay calls Triton's launcher, whose arguments may change between releases.
 IS_SUPPORTED = not INTERPRETED and not torch.version.hip and release(triton.__version__) == (3, 6)
@@ -130,4 +130,9 @@ def _prepare(launch: Launch, places: dict[int, int]) -> tuple[Any, int, tuple[An
     kernel = launch.compile()
     launcher = kernel.run
     fixed = kernel.function, False, launcher.launch_pdl, None, None, kernel.packed_metadata
-    return launcher.launch, launch.programs, (*fixed, None, None, None), binder(launch.args, places)
+    return (
+        launcher.launch,
+        launch.programs,
+        (*fixed, None, None, None),
+        binder(map_leaves(plain_int, launch.args), places),
+    )

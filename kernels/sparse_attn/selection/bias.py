@@ -5,10 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_attn.core.pdl import pdl_options, pdl_wait
-from sparse_attn.core.tensors import disguise, entry, table
+from sparse_attn.core.tensors import entry, table
 from sparse_attn.runtime.device import Device
-from sparse_attn.runtime.launch import Launch
-from sparse_attn.selection.scores import live_blocks
+from sparse_attn.runtime.launch import Launch, do_not_specialize
+from sparse_attn.selection.scores import valid_blocks
 from sparse_attn.selection.top import Budget, allowance
 
 STEP = tl.constexpr(1024)
@@ -22,13 +22,13 @@ def centre_logits(
     """A head's logits, less their mean over its listed blocks. The recent blocks take no part."""
     batch, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     pdl_wait(USES_PDL)
-    live, _, length, _ = live_blocks(lengths, starts, batch, blocks, BLOCK_SIZE)
-    _, _, scored = allowance(budget, live, length, BLOCK_SIZE)
+    valid, _, length, _ = valid_blocks(lengths, starts, batch, blocks, BLOCK_SIZE)
+    _, _, scored = allowance(budget, valid, length, BLOCK_SIZE)
 
     total, count = tl.zeros([STEP], tl.float32), tl.zeros([STEP], tl.int32)
     for first in range(0, width, STEP):
-        slots = first + tl.arange(0, STEP)
-        listed = tl.load(entry(lists, (batch, head // group, slots)), slots < width, -1)
+        indices = first + tl.arange(0, STEP)
+        listed = tl.load(entry(lists, (batch, head // group, indices)), indices < width, -1)
         counts = (listed >= 0) & (listed < scored)
         total += tl.load(entry(logits, (batch, head, listed)), counts, 0.0)
         count += counts.to(tl.int32)
@@ -46,7 +46,7 @@ def plan_bias(
 ) -> Launch:  # fmt: skip
     (batch, heads, blocks), uses_pdl = logits.shape, device.has_pdl
     args = (
-        *map(table, (logits, lists, bias, lengths, starts)), Budget(*disguise(*budget)), strength,
+        *map(table, (logits, lists, bias, lengths, starts)), Budget(*do_not_specialize(*budget)), strength,
         heads, heads // lists.shape[1], blocks, lists.shape[2], block_size, uses_pdl,
     )  # fmt: skip
     return Launch(centre_logits, batch * heads, args, pdl_options(uses_pdl))

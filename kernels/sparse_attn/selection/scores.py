@@ -8,21 +8,21 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_attn.core.numerics import as_mask, column_sums, round_to, row_products
-from sparse_attn.core.paging import is_bad_row, live_tokens
+from sparse_attn.core.paging import is_bad_row, valid_tokens
 from sparse_attn.core.pdl import pdl_options, pdl_wait
 from sparse_attn.core.softmax import LOG2_E, NEG_INF, empty_state, softmax_weights
 from sparse_attn.core.tensors import entry, load_rows, table, view
 from sparse_attn.runtime.device import Device
 from sparse_attn.runtime.launch import Launch
+from sparse_attn.runtime.settings import size_class
 from sparse_attn.selection.summaries import Summaries, first_stale_block
-from sparse_attn.tiled.settings import size_class
 
 CHUNK_BYTES = 32 * 1024  # of summaries, for one program
 POOLED_ROWS = 16  # query heads in one product
 VOTES = 8192  # logits that the voting kernel holds at once
 
 
-class Config(NamedTuple):
+class ScoreConfig(NamedTuple):
     size: int
     group: int
     rows: int  # heads for one program; the whole group, except in a product
@@ -33,12 +33,12 @@ class Config(NamedTuple):
 
 
 @triton.jit
-def live_blocks(lengths, starts, batch, blocks, BLOCK_SIZE: tl.constexpr):
+def valid_blocks(lengths, starts, batch, blocks, BLOCK_SIZE: tl.constexpr):
     """How many blocks hold a live token; the row's start and length; and whether it is bad.
 
     A row that does not fit in `blocks` blocks is bad, and has no tokens.
     """
-    start, length = live_tokens(lengths, starts, batch, 2**30)
+    start, length = valid_tokens(lengths, starts, batch, 2**30)
     is_bad = is_bad_row(lengths, starts, batch, 2**30) | (tl.cdiv(length, BLOCK_SIZE) > blocks)
     length = tl.where(is_bad, 0, length)
     return tl.cdiv(length, BLOCK_SIZE), start, length, is_bad
@@ -74,25 +74,25 @@ def score_summaries(
     chunks = tl.cdiv(blocks, CONFIG.chunk)
     batch, numbers = program // chunks, program % chunks * CONFIG.chunk + tl.arange(0, CONFIG.chunk)
     pdl_wait(CONFIG.uses_pdl)
-    count, start, length, is_bad = live_blocks(lengths, starts, batch, blocks, CONFIG.block_size)
-    live = numbers < first_stale_block(covered, batch, key_head, start, length, CONFIG.block_size)
+    count, start, length, is_bad = valid_blocks(lengths, starts, batch, blocks, CONFIG.block_size)
+    valid = numbers < first_stale_block(covered, batch, key_head, start, length, CONFIG.block_size)
     unscored = tl.where(
         (numbers < count) | as_mask(is_bad), float("nan"), NEG_INF
     )  # stale, or empty
-    low = load_rows(lows, batch, key_head, numbers, live, CONFIG.size)
+    low = load_rows(lows, batch, key_head, numbers, valid, CONFIG.size)
     if highs is not None:
-        high = load_rows(highs, batch, key_head, numbers, live, CONFIG.size)
+        high = load_rows(highs, batch, key_head, numbers, valid, CONFIG.size)
     queries, heads, valid = mean_queries(q, batch, key_head, tile, tokens, CONFIG)
     if highs is None:
         if CONFIG.widens:
             low = low.to(tl.float32)
         logits = row_products(round_to(queries, low.dtype), low) * scale
-        logits = tl.where(live[None], logits, unscored[None])
+        logits = tl.where(valid[None], logits, unscored[None])
         addresses = entry(out, (batch, heads[:, None], numbers[None]))
         tl.store(addresses, logits, mask=valid[:, None] & (numbers < blocks)[None])
     else:
         query = tl.sum(queries, 0)[None] * (scale / CONFIG.group)
-        bounds = tl.where(live, upper_bounds(query, low, high), unscored)
+        bounds = tl.where(valid, upper_bounds(query, low, high), unscored)
         tl.store(entry(out, (batch, key_head, numbers)), bounds, mask=numbers < blocks)
 
 
@@ -114,7 +114,7 @@ def vote(logits, out, lengths, starts, key_heads, blocks, CONFIG: tl.constexpr):
     member, steps = tl.arange(0, CONFIG.rows)[:, None], tl.arange(0, CONFIG.chunk)
     heads, valid = key_head * CONFIG.group + member, member < CONFIG.group
     pdl_wait(CONFIG.uses_pdl)
-    count, _, _, is_bad = live_blocks(lengths, starts, batch, blocks, CONFIG.block_size)
+    count, _, _, is_bad = valid_blocks(lengths, starts, batch, blocks, CONFIG.block_size)
 
     row_max, row_sum, _ = empty_state(CONFIG.rows, 1)
     for first in range(0, count, CONFIG.chunk):
@@ -153,19 +153,21 @@ def plan_scores(
     widens = is_pooled and q.dtype != data.dtype
     item = 4 if widens else data.element_size()
     chunk = max(16, room // (parts * size_class(size) * item))
-    shape = Config(size, group, triton.next_power_of_2(group), block_size, chunk, widens, uses_pdl)
-    rows, ends = POOLED_ROWS if is_pooled else shape.rows, (table(lengths), table(starts))
+    config = ScoreConfig(
+        size, group, triton.next_power_of_2(group), block_size, chunk, widens, uses_pdl
+    )
+    rows, ends = POOLED_ROWS if is_pooled else config.rows, (table(lengths), table(starts))
     args = (
         view(q.transpose(1, 2)), view(data[:, :, :, 0]),
         None if is_pooled else view(data[:, :, :, 1]), table(covered),
         table(logits if is_pooled else scores), *ends, scale, key_heads, q.shape[1], blocks,
-        shape._replace(rows=rows),
+        config._replace(rows=rows),
     )  # fmt: skip
     programs = batch * triton.cdiv(blocks, chunk) * key_heads * triton.cdiv(group, rows)
     launches = [Launch(score_summaries, programs, args, pdl_options(uses_pdl))]
     if is_pooled:
-        shape = shape._replace(chunk=max(16, VOTES // shape.rows))
-        voting = table(logits), table(scores), *ends, key_heads, blocks, shape
+        config = config._replace(chunk=max(16, VOTES // config.rows))
+        voting = table(logits), table(scores), *ends, key_heads, blocks, config
         options = {"num_warps": 8} | pdl_options(uses_pdl)
         launches.append(Launch(vote, batch * key_heads, voting, options))
     return launches

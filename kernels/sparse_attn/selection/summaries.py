@@ -12,16 +12,16 @@ from sparse_attn.core.numerics import column_sums
 from sparse_attn.core.paging import (
     capacity_of,
     is_bad_row,
-    live_tokens,
     page_numbers,
     pages_of,
+    valid_tokens,
     within_page,
 )
 from sparse_attn.core.pdl import pdl_options, pdl_wait
-from sparse_attn.core.tensors import entry, load_rows, padded, reveal, store_rows, table, view
+from sparse_attn.core.tensors import entry, load_rows, padded, store_rows, table, view
 from sparse_attn.runtime.device import Device
 from sparse_attn.runtime.launch import Launch
-from sparse_attn.tiled.settings import size_class
+from sparse_attn.runtime.settings import size_class
 
 PARTS = {"minmax": 2, "pooled": 1}  # vectors in a block's summary
 
@@ -48,7 +48,7 @@ class Summaries(NamedTuple):
         return getattr(self.data, "covered", None)
 
 
-class Config(NamedTuple):
+class SummaryConfig(NamedTuple):
     size: int
     block_size: int
     page_size: int
@@ -80,8 +80,8 @@ def summarize_block(k, lows, highs, pages, k_scale, row, block, CONFIG: tl.const
         inside = offset + tl.arange(0, CONFIG.BLOCK_N)
         tokens, valid = start + first + inside, inside < count
         page = page_numbers(pages, batch, tokens, valid, CONFIG.page_size)
-        slot, valid = within_page(pages, page, tokens, valid, CONFIG.page_size)
-        keys = widen(load_rows(k, page, key_head, slot, valid, CONFIG.size), tl.float32)
+        offset, valid = within_page(pages, page, tokens, valid, CONFIG.page_size)
+        keys = widen(load_rows(k, page, key_head, offset, valid, CONFIG.size), tl.float32)
         if k_scale.factor is not None:
             keys *= head_scale(k_scale, key_head)
         low = tl.minimum(low, tl.min(tl.where(valid[:, None], keys, float("inf")), 0)[None])
@@ -89,7 +89,7 @@ def summarize_block(k, lows, highs, pages, k_scale, row, block, CONFIG: tl.const
         # Dead keys load as 0, but ptxas 12.8 widens an fp8 0 that it can foresee into junk.
         keys = tl.where(valid[:, None], keys, 0.0)
         if pages is not None:
-            keys = tl.where(page[:, None] >= reveal(pages.pool), float("nan"), keys)
+            keys = tl.where(page[:, None] >= pages.pool, float("nan"), keys)
         total += column_sums(keys)[None]
         seen += tl.sum(valid.to(tl.int32), 0)
 
@@ -116,7 +116,7 @@ def summarize(
     key_head, program = tl.program_id(0) % key_heads, tl.program_id(0) // key_heads
     batch, from_end = program // touched, program % touched
     pdl_wait(CONFIG.uses_pdl)
-    start, length = live_tokens(lengths, starts, batch, capacity)
+    start, length = valid_tokens(lengths, starts, batch, capacity)
     last = tl.cdiv(length, CONFIG.block_size) - 1 - from_end
     first = last
     if covered is not None:  # noqa: SIM102, because Triton decides only this test when it compiles
@@ -148,7 +148,7 @@ def plan_summaries(
     touched = min(blocks, blocks_touched(max(new_tokens, 1), block_size))
     pages, page_size = pages_of(k, page_table)
     BLOCK_N = min(triton.next_power_of_2(block_size), 8192 // size_class(size))
-    shape = Config(size, block_size, page_size, BLOCK_N, device.has_pdl)
+    config = SummaryConfig(size, block_size, page_size, BLOCK_N, device.has_pdl)
     args = (
         cache_view(k, device), view(data[:, :, :, 0]),
         None if summaries.is_pooled else view(data[:, :, :, 1]),
@@ -156,5 +156,5 @@ def plan_summaries(
         pages, scale_of(k, k_factor, k_scales), capacity, key_heads, touched,
     )  # fmt: skip
     return Launch(
-        summarize, batch * touched * key_heads, (*args, shape), pdl_options(shape.uses_pdl)
+        summarize, batch * touched * key_heads, (*args, config), pdl_options(config.uses_pdl)
     )

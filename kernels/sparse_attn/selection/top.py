@@ -8,10 +8,10 @@ from torch import Tensor
 
 from sparse_attn.core.block_lists import NO_CHOICE
 from sparse_attn.core.pdl import pdl_options, pdl_wait
-from sparse_attn.core.tensors import disguise, reveal, table
+from sparse_attn.core.tensors import table
 from sparse_attn.runtime.device import Device
-from sparse_attn.runtime.launch import Launch
-from sparse_attn.selection.scores import live_blocks
+from sparse_attn.runtime.launch import Launch, do_not_specialize
+from sparse_attn.selection.scores import valid_blocks
 from sparse_attn.selection.summaries import blocks_touched
 
 WHOLE = tl.constexpr(1_000_000)  # a share is held in millionths, so that a tenth of 30 is 3
@@ -40,32 +40,32 @@ class Budget(NamedTuple):
 
 class Row(NamedTuple):
     scores: tl.tensor  # their address
-    live: tl.tensor  # how many blocks there are
+    valid: tl.tensor  # how many blocks there are
     free_first: tl.tensor  # the blocks before this one are forced
     free_end: tl.tensor  # and so are those from this one on
 
 
 @triton.jit
-def allowance(budget, live, length, BLOCK_SIZE: tl.constexpr):
+def allowance(budget, valid, length, BLOCK_SIZE: tl.constexpr):
     """How many blocks to keep, and the range of those that are not forced."""
-    free_first, recent = tl.minimum(reveal(budget.first), live), reveal(budget.recent)
-    own = tl.maximum(length - reveal(budget.new_tokens), 0) // BLOCK_SIZE
-    free_end = tl.maximum(tl.where(recent > 0, own + 1 - recent, live), free_first)
-    share = tl.cdiv(live.to(tl.int64) * reveal(budget.millionths), WHOLE).to(tl.int32)
-    wanted = tl.maximum(tl.maximum(share, reveal(budget.least)), live - (free_end - free_first))
-    return tl.minimum(wanted, live), free_first, free_end
+    free_first, recent = tl.minimum(budget.first, valid), budget.recent
+    own = tl.maximum(length - budget.new_tokens, 0) // BLOCK_SIZE
+    free_end = tl.maximum(tl.where(recent > 0, own + 1 - recent, valid), free_first)
+    share = tl.cdiv(valid.to(tl.int64) * budget.millionths, WHOLE).to(tl.int32)
+    wanted = tl.maximum(tl.maximum(share, budget.least), valid - (free_end - free_first))
+    return tl.minimum(wanted, valid), free_first, free_end
 
 
 @triton.jit
 def ranks(row, first, HELD: tl.constexpr):
     """Unsigned integers in the order of the scores. A forced block's is the top, a dead one's 0."""
     numbers = first + tl.arange(0, HELD)
-    scores = tl.load(row.scores + numbers, mask=numbers < row.live, other=0.0).to(tl.float32)
+    scores = tl.load(row.scores + numbers, mask=numbers < row.valid, other=0.0).to(tl.float32)
     bits = (scores + 0.0).to(tl.int32, bitcast=True)  # adding 0 turns -0 into 0
     ordered = bits ^ (bits >> 31 | -(2**31))  # flip the sign; of a negative number, every bit
     ordered = tl.where(scores == scores, ordered, NAN_RANK - 2**32)
     is_free = (numbers >= row.free_first) & (numbers < row.free_end)
-    ordered = tl.where(numbers < row.live, tl.where(is_free, ordered, -1), 0)
+    ordered = tl.where(numbers < row.valid, tl.where(is_free, ordered, -1), 0)
     return ordered.to(tl.uint32, bitcast=True)
 
 
@@ -82,7 +82,7 @@ def rank_range(held, row, HELD: tl.constexpr):
     forced = tl.cast(-1, tl.uint32)
     low = tl.min(tl.where(held == 0, forced, held), 0)
     high = tl.max(tl.where(held == forced, 0, held), 0) + 1
-    if row.live > HELD:
+    if row.valid > HELD:
         low, high = tl.cast(1, tl.uint32), forced
     exponent = (tl.maximum(high, low) - low).to(tl.float32).to(tl.int32, bitcast=True) >> 23
     return low, tl.minimum(tl.maximum(exponent - 126, 1), 32)
@@ -100,7 +100,7 @@ def find_threshold(wanted, held, row, HELD: tl.constexpr):
     while bits > 0:
         shift = tl.maximum(bits - BIN_BITS, 0).to(tl.uint32)
         counts = tally(held, low, shift)
-        for first in range(HELD, row.live, HELD):
+        for first in range(HELD, row.valid, HELD):
             counts += tally(ranks(row, first, HELD), low, shift)
         reached = tl.sum(counts, 0) - tl.cumsum(counts, 0) + counts
         low += (tl.sum((reached >= wanted).to(tl.int32), 0) - 1).to(tl.uint32) << shift
@@ -119,29 +119,29 @@ def keep_best(
     batch, key_head = tl.program_id(0) // key_heads, tl.program_id(0) % key_heads
     own_list = lists + tl.program_id(0).to(tl.int64) * width
     pdl_wait(USES_PDL)
-    live, _, length, is_bad = live_blocks(lengths, starts, batch, blocks, BLOCK_SIZE)
-    wanted, free_first, free_end = allowance(budget, live, length, BLOCK_SIZE)
-    row = Row(scores + tl.program_id(0).to(tl.int64) * blocks, live, free_first, free_end)
+    valid, _, length, is_bad = valid_blocks(lengths, starts, batch, blocks, BLOCK_SIZE)
+    wanted, free_first, free_end = allowance(budget, valid, length, BLOCK_SIZE)
+    row = Row(scores + tl.program_id(0).to(tl.int64) * blocks, valid, free_first, free_end)
     held = ranks(row, 0, HELD)
     threshold, room = find_threshold(wanted, held, row, HELD)
 
     listed = 0
-    for first in range(0, live, HELD):
+    for first in range(0, valid, HELD):
         if first > 0:
             held = ranks(row, first, HELD)
         marks = (held > threshold).to(tl.int32) + ((held == threshold).to(tl.int32) << 16)
         before = tl.cumsum(marks, 0) - marks  # two running counts in one integer
-        slots = listed + (before & 0xFFFF) + tl.minimum(before >> 16, room)
+        indices = listed + (before & 0xFFFF) + tl.minimum(before >> 16, room)
         is_kept = (held > threshold) | ((held == threshold) & (before >> 16 < room))
         numbers = tl.where(held == NAN_RANK, NO_CHOICE, first + tl.arange(0, HELD))
-        tl.store(own_list + slots, numbers, mask=is_kept)
-        if first + HELD < live:
+        tl.store(own_list + indices, numbers, mask=is_kept)
+        if first + HELD < valid:
             totals = tl.sum(marks, 0)
             ties = tl.minimum(totals >> 16, room)
             listed, room = listed + (totals & 0xFFFF) + ties, room - ties
     for first in range(wanted, width, HELD):
-        slots = first + tl.arange(0, HELD)
-        tl.store(own_list + slots, tl.where(is_bad, NO_CHOICE, -1), mask=slots < width)
+        indices = first + tl.arange(0, HELD)
+        tl.store(own_list + indices, tl.where(is_bad, NO_CHOICE, -1), mask=indices < width)
     tl.store(counts + batch, tl.where(is_bad, -1, wanted), mask=key_head == 0)
 
 
@@ -154,7 +154,7 @@ def plan_top(
     held = min(max(LEAST_HELD, triton.next_power_of_2(blocks)), MOST_HELD)
     args = (
         scores.contiguous(), lists, counts, table(lengths), table(starts),
-        Budget(*disguise(*budget)), key_heads, blocks, lists.shape[2], block_size, held, uses_pdl,
+        Budget(*do_not_specialize(*budget)), key_heads, blocks, lists.shape[2], block_size, held, uses_pdl,
     )  # fmt: skip
     options = {"num_warps": 4 if held <= 2048 else 8} | pdl_options(uses_pdl)
     if held == 4096 and device.capability:

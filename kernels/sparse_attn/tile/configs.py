@@ -3,7 +3,8 @@
 import triton
 
 from sparse_attn.runtime.device import Device
-from sparse_attn.tiled.settings import CRAMPED, FP32, AllSettings, Settings, size_class
+from sparse_attn.runtime.settings import Settings, size_class
+from sparse_attn.tiled.settings import CRAMPED, FP32, AllSettings
 
 # By the largest head size that each serves.
 LARGE_MEMORY = {  # 227 KiB for a program: H100, B200
@@ -31,7 +32,7 @@ def tile_configs(device: Device, tile_tokens: int, head_size: int, itemsize: int
     own = max(16, triton.next_power_of_2(tile_tokens))
 
     def cut(config: Settings) -> Settings:
-        step = config.step if device.is_interpreter else min(config.step, 64)
-        return config if own >= config.own else Settings(own, step, 4, min(config.stages, 2))
+        step = config.BLOCK_N if device.is_interpreter else min(config.BLOCK_N, 64)
+        return config if own >= config.BLOCK_M else Settings(own, step, 4, min(config.stages, 2))
 
     return AllSettings(*map(cut, configs))

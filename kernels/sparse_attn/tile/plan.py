@@ -10,11 +10,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sparse_attn.core import tma
 from sparse_attn.core.softmax import base_two, scale_or_default
-from sparse_attn.core.tensors import disguise, padded, table, view
+from sparse_attn.core.tensors import padded, table, view
 from sparse_attn.patterns import boxes
 from sparse_attn.runtime.checks import Triple
 from sparse_attn.runtime.device import Device
-from sparse_attn.runtime.launch import Launch
+from sparse_attn.runtime.launch import Launch, do_not_specialize
 from sparse_attn.tile.backward import tile_key_gradients, tile_query_gradients
 from sparse_attn.tile.call import Call
 from sparse_attn.tile.configs import tile_configs
@@ -76,11 +76,15 @@ def lay_out(call: Call, queries: int, keys: int) -> tuple[int, Problem, float, C
     per_head = boxes.count_boxes(canvas, tile, query_box) + triton.cdiv(call.text, queries)
     lengths, windows = call.text_lengths, call.windows
     problem = Problem(
-        canvas=disguise(*canvas),
-        counts=disguise(batch, heads, call.text, lengths if isinstance(lengths, int) else 0),
+        canvas=do_not_specialize(*canvas),
+        counts=do_not_specialize(
+            batch, heads, call.text, lengths if isinstance(lengths, int) else 0
+        ),
         text_lengths=None if isinstance(lengths, int) else table(lengths),
         window_table=None if isinstance(windows, list) else table(windows),
-        packed_windows=disguise(*map(pack, windows if isinstance(windows, list) else [(1, 1, 1)])),
+        packed_windows=do_not_specialize(
+            *map(pack, windows if isinstance(windows, list) else [(1, 1, 1)])
+        ),
     )
     scale = base_two(call.scale, head_dim)
     sign = 0 if abs(scale) < torch.finfo(torch.float32).tiny else int(math.copysign(1, scale))
@@ -118,7 +122,7 @@ def configs_for(call: Call, device: Device) -> AllSettings:
 def plan_portable(call: Call, out: torch.Tensor, lse: torch.Tensor, device: Device) -> Launch:
     q, k, v = call.q, call.k, call.v
     config = configs_for(call, device).forward
-    programs, problem, scale, shape = lay_out(call, config.own, config.step)
+    programs, problem, scale, shape = lay_out(call, config.BLOCK_M, config.BLOCK_N)
     walked = describe_boxes(call, (k, v), shape.key_box, device)
     args = (*map(view, (q, k, v, out)), table(lse), *walked, problem, scale, shape)
     return Launch(attend_tiles, programs, args, config.options)

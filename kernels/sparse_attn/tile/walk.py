@@ -12,7 +12,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from sparse_attn.core.tensors import entry, load_clamped, reveal
+from sparse_attn.core.tensors import entry, load_clamped
 from sparse_attn.runtime.checks import Triple
 
 WINDOW_BITS = tl.constexpr(20)  # for each axis of a window that is passed by value
@@ -37,7 +37,7 @@ class Config(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """The sizes of a call. The integers are disguised; see `core.views.disguise`."""
+    """The sizes of a call."""
 
     canvas: tuple[int, ...]
     counts: tuple[int, ...]  # batch rows, query heads, text tokens, valid text tokens
@@ -108,7 +108,7 @@ def head_window(problem, head):
         packed = problem.packed_windows[0]
         for other in tl.static_range(1, len(problem.packed_windows)):
             packed = tl.where(head == other, problem.packed_windows[other], packed)
-        return [(reveal(packed) >> WINDOW_BITS * axis) & MAX_TILES for axis in (0, 1, 2)]
+        return [(packed >> WINDOW_BITS * axis) & MAX_TILES for axis in (0, 1, 2)]
 
 
 @triton.jit
@@ -126,8 +126,8 @@ def schedule(program, planes, text_boxes, video_boxes):
 @triton.jit
 def find_work(problem, program, CONFIG: tl.constexpr):
     """Turn the program's number into its queries, its run and its window."""
-    canvas = [reveal(size).to(tl.int32) for size in problem.canvas]
-    batches, heads, text, valid = [reveal(count).to(tl.int32) for count in problem.counts]
+    canvas = [size for size in problem.canvas]
+    batches, heads, text, valid = [count for count in problem.counts]
     nt, nh, nw = [query_boxes(canvas[a], CONFIG.tile[a], CONFIG.query_box[a]) for a in (0, 1, 2)]
     text_boxes = tl.cdiv(text, CONFIG.queries)
     is_text, plane, box = schedule(program, batches * heads, text_boxes, nt * nh * nw)

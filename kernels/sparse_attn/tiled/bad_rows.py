@@ -12,8 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_attn.core.numerics import round_to
-from sparse_attn.core.tensors import disguise, entry, reveal, table
-from sparse_attn.runtime.launch import Launch
+from sparse_attn.core.tensors import entry, table
+from sparse_attn.runtime.launch import Launch, do_not_specialize
 
 TOKENS, CHANNELS = tl.constexpr(16), tl.constexpr(64)  # that are filled at once
 
@@ -28,19 +28,19 @@ class Range(NamedTuple):
 
 class Target(NamedTuple):
     table: Any  # [batch, head, token, channel]
-    sizes: tuple[int, ...]  # heads, tokens and channels; disguised
+    sizes: tuple[int, ...]  # heads, tokens and channels
 
 
 def target(x: Tensor) -> Target:
     """An output, a gradient or an lse, with heads before tokens."""
     x = x if x.ndim == 4 else x[..., None]
-    return Target(table(x), disguise(*x.shape[1:]))
+    return Target(table(x), do_not_specialize(*x.shape[1:]))
 
 
 @triton.jit
 def fill_tokens(x, batch, head, first, number):
     """Write `number` over one head's tokens from `first` on, if x has that head."""
-    heads, tokens, size = [reveal(each) for each in x.sizes]
+    heads, tokens, size = x.sizes
     dtype: tl.constexpr = x.table.data.dtype.element_ty
     numbers = round_to(tl.full([TOKENS, CHANNELS], 0.0, tl.float32) + number, dtype)
     for token in range(first, tl.where(head < heads, tokens, 0), TOKENS):
@@ -56,7 +56,7 @@ def spoil_bad_rows(targets, ranges, heads):
     wrong = 0
     for i in tl.static_range(len(ranges)):
         number = tl.load(entry(ranges[i].numbers, (batch, head)))
-        least, most = reveal(ranges[i].least), reveal(ranges[i].most)
+        _, least, most = ranges[i]
         wrong += ((number < least) | ((number > most) & (most >= 0))).to(tl.int32)
     if wrong > 0:
         for i in tl.static_range(len(targets)):
@@ -68,5 +68,7 @@ def plan_bad_rows(results: Sequence[Tensor], ranges: Sequence[Range]) -> list[La
     if not ranges:
         return []
     batch, heads = results[0].shape[:2]
-    tables = tuple(Range(table(x.expand(batch, heads)), *disguise(*ends)) for x, *ends in ranges)
+    tables = tuple(
+        Range(table(x.expand(batch, heads)), *do_not_specialize(*ends)) for x, *ends in ranges
+    )
     return [Launch(spoil_bad_rows, batch * heads, (tuple(map(target, results)), tables, heads), {})]

@@ -2,20 +2,7 @@
 
 from typing import NamedTuple
 
-import triton
-
-
-class Settings(NamedTuple):
-    """The launch settings of a kernel that multiplies tiles of queries by tiles of keys."""
-
-    own: int  # tokens in the tile that a program owns
-    step: int  # tokens of the other side in one step
-    warps: int
-    stages: int
-
-    @property
-    def options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": self.stages}
+from sparse_attn.runtime.settings import Settings
 
 
 class AllSettings(NamedTuple):
@@ -35,8 +22,3 @@ FP32 = {  # true fp32 products run on the ordinary cores, from registers
     128: AllSettings(*3 * [Settings(16, 16, 4, 1)]),
     256: AllSettings(*3 * [Settings(16, 16, 8, 1)]),
 }
-
-
-def size_class(head_size: int) -> int:
-    """The entry of a table that serves this head size."""
-    return max(64, triton.next_power_of_2(head_size))

@@ -28,7 +28,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from sparse_attn.core.softmax import NEG_INF, State, finish, softmax_weights
-from sparse_attn.core.tensors import entry, reveal, row_starts
+from sparse_attn.core.tensors import entry, row_starts
 from sparse_attn.tiled.hopper import support
 from sparse_attn.tiled.hopper.layouts import WIDE, operand_layout, product_layout, row_addresses
 from sparse_attn.tiled.hopper.pipeline import (
@@ -53,7 +53,7 @@ def produce(
     fetch_queries: gl.constexpr, fetch_keys: gl.constexpr, CONFIG: gl.constexpr,
 ):  # fmt: skip
     job, jobs_done, done = gl.program_id(0), 0, 0
-    while job < reveal(jobs.total):
+    while job < jobs.total:
         work, steps, corner = find(problem, job, CONFIG)
         post(board, rings[0], jobs_done, job)
         slot, barrier = producer_acquire(rings[0], jobs_done)
@@ -75,7 +75,7 @@ def consume(
 ):  # fmt: skip
     rings, board, _, jobs, problem, results, _ = common
     job, jobs_done, done = gl.program_id(0), 0, 0
-    while job < reveal(jobs.total):
+    while job < jobs.total:
         work, steps, corner = find(problem, job, CONFIG)
         done, steps = uniform(done), uniform(steps)
         state = attend(common, jobs_done, done, work, steps, corner, advance, mask, GROUP, CONFIG)

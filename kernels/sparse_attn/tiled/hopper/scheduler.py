@@ -10,9 +10,8 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from sparse_attn.core.tensors import disguise
 from sparse_attn.runtime.device import Device
-from sparse_attn.runtime.launch import Launch
+from sparse_attn.runtime.launch import Launch, do_not_specialize
 from sparse_attn.tiled.hopper import releases
 from sparse_attn.tiled.hopper.pipeline import PLAIN, consumer_wait, producer_wait
 from sparse_attn.tiled.hopper.support import OPTIONS
@@ -20,14 +19,14 @@ from sparse_attn.tiled.hopper.support import OPTIONS
 
 class Jobs(NamedTuple):
     drawn: Any  # a counter that starts at 0
-    total: int  # disguised
+    total: int
 
 
 def persistent(
     kernel: Any, count: int, args: tuple[Any, ...], like: torch.Tensor, device: Device
 ) -> Launch:
     """The launch of a kernel whose first argument is its `count` jobs."""
-    jobs = Jobs(like.new_zeros(1, dtype=torch.int32), *disguise(count))
+    jobs = Jobs(like.new_zeros(1, dtype=torch.int32), *do_not_specialize(count))
     return Launch(kernel, min(count, device.sm_count), (jobs, *args), OPTIONS)
 
 

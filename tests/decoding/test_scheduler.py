@@ -5,17 +5,17 @@ import triton.language as tl
 
 import sparse_attn as sa
 from sparse_attn.decoding import plan
-from sparse_attn.decoding.scheduler import deal, make_pool
+from sparse_attn.decoding.scheduler import assign_split, split_scheduler
 from sparse_attn.testing import check, random_blocks, random_qkv
 
 
 @triton.jit(do_not_specialize=["peers", "splits"])
-def deal_every_slot(steps, found, peers, splits):
-    slot = tl.program_id(0)
-    peer, first, count = deal(tl.load(steps + tl.arange(0, 32)), peers, slot, splits)
-    tl.store(found + 3 * slot, peer)
-    tl.store(found + 3 * slot + 1, first)
-    tl.store(found + 3 * slot + 2, count)
+def assign_every_split(steps, found, peers, splits):
+    index = tl.program_id(0)
+    peer, first, count = assign_split(tl.load(steps + tl.arange(0, 32)), peers, index, splits)
+    tl.store(found + 3 * index, peer)
+    tl.store(found + 3 * index + 1, first)
+    tl.store(found + 3 * index + 2, count)
 
 
 @pytest.mark.parametrize(
@@ -29,26 +29,28 @@ def deal_every_slot(steps, found, peers, splits):
         (31 * [0] + [2**26], 2, 31 * [1] + [33]),
     ],
 )
-def test_each_row_gets_consecutive_slots_by_its_work(device, steps, splits, counts):
+def test_each_row_gets_consecutive_splits_by_its_work(device, steps, splits, counts):
     found = torch.empty(len(steps) * splits, 3, dtype=torch.int32, device=device)
     padded = torch.tensor((steps + 32 * [5])[:32], dtype=torch.int32, device=device)
-    deal_every_slot[(len(found),)](padded, found, len(steps), splits)
-    hands = [[row, sum(counts[:row]), count] for row, count in enumerate(counts)]
-    assert found.tolist() == [hand for hand in hands for _ in range(hand[2])]
+    assign_every_split[(len(found),)](padded, found, len(steps), splits)
+    offsets = [[row, sum(counts[:row]), count] for row, count in enumerate(counts)]
+    assert found.tolist() == [each for each in offsets for _ in range(each[2])]
 
 
 @pytest.mark.parametrize(("batch", "peers"), [(2, 2), (32, 32), (33, 17), (100, 25)])
-def test_pools_are_about_equal(batch, peers):
-    assert make_pool(batch, "cpu").peers == 2 * peers + 3
+def test_groups_of_peers_are_about_equal(batch, peers):
+    assert split_scheduler(batch, torch.empty(0)).peers == peers
 
 
 @pytest.fixture
 def three_splits(monkeypatch):
     monkeypatch.setattr(plan, "choose_splits", lambda *_, **__: 3)
-    monkeypatch.setattr(sa.core.replay, "IS_SUPPORTED", False)  # or the count would be remembered
+    monkeypatch.setattr(
+        sa.runtime.replay, "IS_SUPPORTED", False
+    )  # or the count would be remembered
 
 
-@pytest.mark.parametrize("lengths", [(900, 0, 70, 3), 11 * (2, 300, 0)], ids=["one pool", "two"])
+@pytest.mark.parametrize("lengths", [(900, 0, 70, 3), 11 * (2, 300, 0)], ids=["one group", "two"])
 @pytest.mark.parametrize("kind", ["every block", "counts", "window"])
 def test_uneven_rows(device, three_splits, lengths, kind):
     batch, tokens = len(lengths), (2,) * (kind == "window")
@@ -68,7 +70,7 @@ def test_even_rows_have_the_bits_of_a_fixed_count(device, three_splits):
     assert torch.equal(sa.decode(*qkv, lengths), sa.decode(*qkv, lengths, num_splits=3))
 
 
-def test_long_uneven_rows_have_slots_to_deal():
+def test_long_uneven_rows_have_splits_to_share():
     work = dict(batch=99, key_heads=4, keys=8192, multiprocessors=132)
     assert sa.choose_splits(**work) == 1
     assert sa.choose_splits(**work, uneven=True) >= 3
