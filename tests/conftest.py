@@ -14,6 +14,7 @@ if not HAS_GPU:
 
 import sparse_attn as sa  # noqa: E402
 from sparse_attn.runtime import device as devices  # noqa: E402
+from sparse_attn.runtime.plans import plan_for  # noqa: E402
 from tests.interpreter import speed_up  # noqa: E402
 from tools.targets import TARGETS  # noqa: E402
 
@@ -53,6 +54,14 @@ def pytest_runtest_setup(item):
 def pytest_runtest_teardown(item):
     if item.get_closest_marker("gpu"):
         torch.cuda.empty_cache()  # some take gigabytes, and other workers share the GPU
+
+
+@pytest.fixture
+def fresh_plans():
+    """For a test that changes what plans are made from."""
+    plan_for.cache_clear()
+    yield
+    plan_for.cache_clear()
 
 
 @pytest.fixture

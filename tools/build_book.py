@@ -1,7 +1,7 @@
 """Run every chapter on this machine and render the book into _build/html.
 
 It works on a copy. With a GPU the pages show this run. Without one, a chapter that has stored
-outputs keeps them.
+outputs keeps them, except for its listings, which always show the library as it is now.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import nbformat
 
@@ -34,6 +35,19 @@ def render(source: Path, html: Path) -> None:
     shutil.move(source / "_build/html", html)
 
 
+def relisted(stored: Any, fresh: Any) -> Any:
+    """The stored notebook, with the listings of a fresh run of the same cells."""
+
+    def is_listing(output: Any) -> bool:
+        return output.get("data", {}).get("text/markdown", "").startswith("```python")
+
+    for old, new in zip(stored.cells, fresh.cells):
+        listings = filter(is_listing, new.get("outputs", []))
+        if "outputs" in old:
+            old.outputs = [next(listings, x) if is_listing(x) else x for x in old.outputs]
+    return stored
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stored", action="store_true", help="run no chapter that has outputs")
@@ -45,8 +59,9 @@ def main() -> None:
         if has_outputs and options.stored:
             continue
         notebook = execute(path)
-        if has_gpu() or not has_outputs:
-            nbformat.write(notebook, path)
+        nbformat.write(
+            notebook if has_gpu() or not has_outputs else relisted(stored, notebook), path
+        )
     render(source, BUILD / "html")
     print(f"\nThe book is at {BUILD / 'html/index.html'}")
 

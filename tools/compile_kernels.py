@@ -10,12 +10,15 @@ import multiprocessing
 import re
 import sys
 import warnings
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import triton
 
+from sparse_attn.runtime.launch import Launch
 from sparse_attn.tiled.hopper.support import has_pipeline
 from tools import launches
 from tools.offline import (
@@ -33,9 +36,9 @@ from tools.targets import TARGETS
 RECORD = Path(__file__).parents[1] / "book" / "results" / "targets.json"
 H100 = TARGETS["sm_90"]
 # The kernels whose common settings may spill. book/setup.md says why.
-MAY_SPILL = {
-    "sm_90": "attend_dense|query_gradients|(tile_)?key_gradients|.*_hopper",
-    "gfx1100": "(tile_)?key_gradients",
+MAY_SPILL = {  # for "kernel: call"
+    "sm_90": r"(dq_kernel: .*dense|dkv_kernel: .*|\w+_hopper: .*)",
+    "gfx1100": r"dkv_kernel: .*",
 }
 
 
@@ -66,7 +69,7 @@ def check(job: Job) -> tuple[Resources | None, list[str]]:
             f"needs {used.shared_memory} bytes of shared memory, of {device.shared_memory}"
         )
     if job.call.startswith(MAIN) and used.spilled:
-        if not re.fullmatch(MAY_SPILL.get(job.target, ""), job.kernel):
+        if not re.fullmatch(MAY_SPILL.get(job.target, ""), f"{job.kernel}: {job.call}"):
             faults.append(f"spills {used.spilled} bytes")
         if job.kernel.endswith("_hopper") and spills_in_a_step(compiled):
             faults.append("spills in each step")
@@ -81,27 +84,48 @@ def check(job: Job) -> tuple[Resources | None, list[str]]:
 
 def check_variants() -> list[str]:
     """Many list widths, cache sizes, canvases and text lengths must share each kernel."""
-    device, found = H100.device, []
+    device = H100.device
+    found: dict[str, list[Launch]] = defaultdict(list)
     backend = "fastest" if has_pipeline(device) else "triton"
     for i in range(12):
-        found += launches.decode_launches(device, BF16, 128, listed=60 + i, capacity=1000 + i)
+        found["decode"] += launches.decode_launches(
+            device, BF16, 128, listed=60 + i, capacity=1000 + i
+        )
     for i in range(5):
         canvas, text = (12, 16, 16 + 8 * i), 1 + 15 * i
-        found += launches.tile_launches(device, backend, BF16, 128, canvas=canvas, text=text)
-        found += launches.dense_launches(device, backend, BF16, 128, 120 + 8 * i)
-        found += launches.score_launches(device, BF16, 128, 1, capacity=4096 + 576 * i)
-        found += launches.choice_launches(device, 64 + 9 * i)
-        found += launches.append_launches(device, BF16, 128, 5 + i)
-    variants = {(x.kernel.__name__, compile_for(H100.triton, x).hash) for x in found}
+        found["tiles"] += launches.tile_launches(
+            device, backend, BF16, 128, canvas=canvas, text=text
+        )
+        found["dense"] += launches.dense_launches(device, backend, BF16, 128, 120 + 8 * i)
+        found["score"] += launches.score_launches(device, BF16, 128, 1, capacity=4096 + 576 * i)
+        found["choice"] += launches.choice_launches(device, 64 + 9 * i)
+        found["append"] += launches.append_launches(device, BF16, 128, 5 + i)
+    variants = {
+        (f"{call} {x.kernel.__name__}", compile_for(H100.triton, x).hash)
+        for call in found for x in found[call]
+    }  # fmt: skip
     return [] if len(variants) == len(dict(variants)) else [f"sizes alone gave {sorted(variants)}"]
 
 
+def check_growth() -> list[str]:
+    """A cache that grows token by token, with every block listed, must take few compilations."""
+    decode, hashes = partial(launches.decode_launches, H100.device, BF16, 128, batch=1), set()
+    for tokens in (*range(1, 66), *range(66, 4098, 29), 4097):
+        found = decode(capacity=tokens, listed=triton.cdiv(tokens, 64), num_splits=None)
+        hashes |= {compile_for(H100.triton, launch).hash for launch in found}
+    return [] if len(hashes) <= 4 else [f"a growing cache took {len(hashes)} compilations"]
+
+
 def check_pipelining() -> list[str]:
+    """With grouped heads too, whose steps the kernel takes in one flat loop."""
     planned = launches.dense_launches(H100.device, "triton", BF16, 128, **PACKED)
-    (launch,) = (x for x in planned if x.kernel.__name__ == "key_gradients")
+    (launch,) = (x for x in planned if x.kernel.__name__ == "dkv_kernel")
     if re.search(r"async_copy.*ptr<bf16>", compile_for(H100.triton, launch).asm["ttgir"]):
         return []
     return ["a packed batch's backward pass does not load its steps ahead"]
+
+
+CHECKS = check_variants, check_growth, check_pipelining
 
 
 def jobs_for(target: str, record: dict[str, Any] | None) -> list[Job]:
@@ -144,7 +168,7 @@ def main() -> None:
         parser.error(f"no kernel's name matches {options.kernels!r}")
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), begin) as pool:
         is_whole = "sm_90" in options.targets and not options.kernels
-        others = [pool.submit(x) for x in (check_variants, check_pipelining) if is_whole]
+        others = [pool.submit(x) for x in CHECKS if is_whole]
         results = dict(zip(jobs, pool.map(check, jobs)))
     faults = [x for _, own in results.values() for x in own] + [
         x for f in others for x in f.result()

@@ -10,6 +10,9 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import torch
+
+from sparse_attn.runtime.device import describe
 from tools.mutants import MUTANTS, Mutant
 
 ROOT = Path(__file__).parents[1]
@@ -32,7 +35,7 @@ def catcher(mutant: Mutant) -> str | None:
         copy = shutil.copytree(LIBRARY, Path(folder, LIBRARY.name))
         (copy / mutant.file).write_text(mutated(mutant))
         command = [sys.executable, "-m", "pytest", "-xv", "--tb=no", "-p", "no:cacheprovider"]
-        command += ["-o", f"pythonpath={folder} .", f"tests/{mutant.tests}"]
+        command += ["-o", f"pythonpath={folder} book .", f"tests/{mutant.tests}"]
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
         run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     if run.returncode > TESTS_FAILED:
@@ -49,11 +52,15 @@ def main() -> None:
     options = parser.parse_args()
     if not (chosen := [x for x in MUTANTS if re.search(options.only, x.name)]):
         parser.error(f"no bug's name matches {options.only!r}")
+    if not (torch.cuda.is_available() and describe(torch.device("cuda", 0)).is_hopper):
+        for mutant in (x for x in chosen if x.needs_hopper):
+            print(f"{mutant.name}: not planted, because it needs a Hopper GPU")
+        chosen = [x for x in chosen if not x.needs_hopper]
     with ThreadPoolExecutor(options.jobs) as pool:
         missed = [x.name for x, test in zip(chosen, pool.map(catcher, chosen)) if not test]
     if missed:
         sys.exit(f"The tests missed: {'; '.join(missed)}")
-    print(f"The tests caught all {len(chosen)} bugs.")
+    print(f"The tests caught all {len(chosen)} bugs that were planted.")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Compiling kernels for a GPU that this machine does not have."""
 
+import functools
 import re
 import subprocess
 import tempfile
@@ -12,6 +13,8 @@ from triton.backends.nvidia import driver
 
 from sparse_attn.runtime.device import INTERPRETED
 from sparse_attn.runtime.launch import Launch
+
+INSTRUCTION_BYTES = 16
 
 
 class Resources(NamedTuple):
@@ -48,16 +51,21 @@ def compile_for(target: GPUTarget, launch: Launch) -> Any:
     return compiled
 
 
+def machine_code(compiled: Any) -> list[str]:
+    """Every instruction. Triton's own listing stops after the first 4,096."""
+    listing = _cuobjdump("-sass", compiled.asm["cubin"])
+    return re.findall(r"^\s*/\*[0-9a-f]{4,}\*/\s*(.*?)\s*;", listing, re.MULTILINE)
+
+
 def product_loops(compiled: Any) -> list[tuple[list[str], list[str]]]:
     """Each loop of the machine code that uses Hopper's tensor cores, and the lines before it."""
     if "wgmma" not in compiled.asm.get("ptx", ""):
         return []
-    lines, labels, loops = compiled.asm["sass"].splitlines(), {}, []
+    lines, loops = machine_code(compiled), []
     for number, line in enumerate(lines):
-        if label := re.match(r"(LBB\d+):", line):
-            labels[label[1]] = number
-        elif (jump := re.search(r"@\S+ BRA (LBB\d+)", line)) and jump[1] in labels:
-            loops.append((lines[labels[jump[1]] : number], lines[: labels[jump[1]]]))
+        jump = re.search(r"@\S+ BRA (?:\S+, )?0x(\w+)", line)
+        if jump and (first := int(jump[1], 16) // INSTRUCTION_BYTES) <= number:
+            loops.append((lines[first:number], lines[:first]))
     return [(body, before) for body, before in loops if any("HGMMA" in x for x in body)]
 
 
@@ -95,7 +103,7 @@ def _loaded(lines: list[str]) -> set[str]:
 def widens_a_constant(compiled: Any) -> bool:
     """Whether ptxas converts a constant from fp8, where Triton 3.6's takes the wrong constant."""
     return "f16x2.e4m3x2" in compiled.asm.get("ptx", "") and bool(
-        re.search(r"E4M3\.UNPACK_B R\d+, [-+\d]", compiled.asm["sass"])
+        re.search(r"E4M3\.UNPACK_B R\d+, [-+\d]", "\n".join(machine_code(compiled)))
     )
 
 
@@ -104,13 +112,14 @@ def resources(compiled: Any) -> Resources:
         names = r"\.vgpr_count: +", r"\.private_segment_fixed_size: +"
         report = compiled.asm["amdgcn"]
     else:
-        names, report = ("REG:", "STACK:"), _usage(compiled.asm["cubin"])
+        names, report = ("REG:", "STACK:"), _cuobjdump("-res-usage", compiled.asm["cubin"])
     registers, stack = (int(re.findall(rf"{name}(\d+)", report)[0]) for name in names)
     return Resources(compiled.metadata.shared, registers, stack)
 
 
-def _usage(cubin: bytes) -> str:
+@functools.lru_cache(maxsize=2)
+def _cuobjdump(option: str, cubin: bytes) -> str:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "kernel.cubin")).write_bytes(cubin)
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", str(path)]
+        command = [triton.knobs.nvidia.cuobjdump.path, option, str(path)]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout

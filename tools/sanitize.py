@@ -14,13 +14,10 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-# Each Gluon kernel's file, and the function that starts its warps. Neither touches memory itself.
-FORWARD, BACKWARD = ("hopper/pipeline.py", "run_pipeline"), ("hopper/backward.py", "run_backward")
+# Each Gluon kernel's file. Its function starts the warps, and touches no shared memory itself.
 KERNELS = {
-    "attend_dense_hopper": ("dense/hopper.py", FORWARD),
-    "attend_tiles_hopper": ("tile/hopper.py", FORWARD),
-    "dense_gradients_hopper": ("dense/hopper_backward.py", BACKWARD),
-    "tile_gradients_hopper": ("tile/hopper_backward.py", BACKWARD),
+    "forward_hopper": "tiled/hopper/forward.py",
+    "backward_hopper": "tiled/hopper/backward.py",
 }
 
 
@@ -37,11 +34,7 @@ def races(report: str) -> tuple[list[str], int]:
     counted = re.search(r"RACECHECK SUMMARY: (\d+) hazard", report)
     if not counted or int(counted[1]) != len(found):
         raise ValueError(f"cannot read racecheck's report:\n{report}")
-    known = {
-        (kernel, line)
-        for kernel, (file, starter) in KERNELS.items()
-        for line in lines_of(file, kernel) + lines_of(*starter)
-    }
+    known = {(kernel, line) for kernel, file in KERNELS.items() for line in lines_of(file, kernel)}
 
     def is_hand_over(race: str) -> bool:
         places = re.findall(r"access at (\w+)\+\w+ in (\S+)", race)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from examples import strided
 from sparse_attn.decoding.combine import plan_combine
 from sparse_attn.runtime.device import Device
 from sparse_attn.runtime.launch import Launch
@@ -81,6 +82,9 @@ def hopper_calls(device: Device) -> Calls:
     yield "on Hopper, padded D=64", dense(64, **PADDED)
     yield "on Hopper, packed", dense(128, **PACKED)
     yield "on Hopper, packed, negative scale", dense(128, **PACKED, scale=-1.0)
+    q = torch.empty(1, 300, 2, 128, dtype=BF16)
+    operators, call = (strided.ATTEND, strided.ATTEND_BACKWARD), strided.StridedCall(q, q, q, 2)
+    yield "on Hopper, the book's strided pattern", launches.both_passes(device, operators, call)
     for name, options in tile_variants().items():
         yield f"on Hopper, {name}", tiles(FP16, 128, **options)
 
@@ -134,6 +138,9 @@ def selection_calls(device: Device) -> Calls:
 @functools.cache
 def settings(device: Device) -> dict[tuple[str, str], Launch]:
     """Each launch, by the names of its kernel and its call."""
-    kinds = dense_calls, tile_calls, hopper_calls, decoding_calls, selection_calls
-    calls = itertools.chain.from_iterable(kind(device) for kind in kinds)
+    calls = itertools.chain(
+        ((f"{name}, dense", found) for name, found in dense_calls(device)),
+        ((f"{name}, tiles", found) for name, found in tile_calls(device)),
+        hopper_calls(device), decoding_calls(device), selection_calls(device),
+    )  # fmt: skip
     return {(launch.kernel.__name__, name): launch for name, found in calls for launch in found}

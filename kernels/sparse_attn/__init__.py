@@ -11,14 +11,9 @@ from sparse_attn.kv_cache import SparseCache
 from sparse_attn.ops.attention import attention
 from sparse_attn.ops.decode import decode
 from sparse_attn.ops.merge import merge_states
-from sparse_attn.ops.select import (
-    score_blocks,
-    select_blocks,
-    summarize_blocks,
-    top_blocks,
-    update_summaries,
-)
+from sparse_attn.ops.select import score_blocks, select_blocks, top_blocks
 from sparse_attn.ops.sliding_tile import sliding_tile_attention
+from sparse_attn.ops.summaries import summarize_blocks, update_summaries
 from sparse_attn.patterns.tile_order import from_tiles, to_tiles
 from sparse_attn.runtime.backends import backend
 from sparse_attn.window_search.search import WindowSearch

@@ -1,20 +1,24 @@
 """`SparseCache`: one layer's keys and values, with a step that appends, selects and attends."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from sparse_attn.calls import AppendCall
 from sparse_attn.core.block_lists import DEFAULT_BLOCK_SIZE, with_block_size
-from sparse_attn.decoding.append import Append, append
-from sparse_attn.decoding.arguments import check_values, checked_call
-from sparse_attn.ops.decode import attend
-from sparse_attn.ops.select import Selection, select_blocks, summarize_blocks, update_summaries
+from sparse_attn.ops.append import append
+from sparse_attn.ops.decode import DECODE
+from sparse_attn.ops.decode_checks import check_decode_values, checked_decode
+from sparse_attn.ops.select import Selection, select, select_blocks
 from sparse_attn.ops.selection_checks import check_group, checked_strength, plain_budget
+from sparse_attn.ops.summaries import summarize, summarize_blocks, update_summaries
 from sparse_attn.runtime import checks
 from sparse_attn.runtime.autocast import like_cache
 from sparse_attn.runtime.autograd import tied
 from sparse_attn.runtime.backends import chosen, require_kernels
+from sparse_attn.runtime.plans import planned
+from sparse_attn.selection.summaries import PARTS
 
 
 class SparseCache:
@@ -98,50 +102,36 @@ class SparseCache:
             counts: ``[B]``; a row takes only its first so many tokens, and 0 leaves it idle. A
                 count below 0 or above ``T`` loses the row's tokens.
         """
-        (batch, _, key_heads, size), device = self.k.shape, self.k.device
-        k, v = like_cache(k, self.k), like_cache(v, self.v)
-        checks.tensor("k", k, [self.k.dtype])
-        tokens: dict[str, int | None] = {"T": k.shape[1]} if k.ndim == 4 else {}
-        axes = {"B": batch, **tokens, "Hk": key_heads}
-        checks.tensor("k", k, [self.k.dtype], axes | {"D": size}, device)
-        checks.tensor("v", v, [self.k.dtype], axes | {"Dv": self.v.shape[3]}, device)
-        k, v = (k, v) if tokens else (k[:, None], v[:, None])
-        checks.row_count("k", k)
-        if counts is not None:
-            checks.tensor("counts", counts, checks.INDICES, {"B": batch}, device)
-        if chosen.name != "torch":
-            require_kernels("k", k, v)
+        k, v = _checked_tokens(
+            self._tensors(), like_cache(k, self.k), like_cache(v, self.v), counts
+        )
         if checks.values_wanted(k):
             checks.token_numbers(k.shape[1], counts=counts)
             self.check()
-        self._reserve(k.shape[1], counts)
+        longest = self._longest_after(k.shape[1], counts)
+        _append(k, v, counts, *self._tensors())
+        if longest is not None:
+            self._longest = longest
 
-        call = Append(self.k, self.v, self.lengths, self._ends, self.overflowed, k, v, counts)
-        data, block_size = self.summaries
-        is_one_launch = k.shape[1] == 1 and not self.summaries.is_pooled
-        if is_one_launch and chosen.name != "torch":
-            append(call._replace(extremes=data, block_size=block_size))
-        else:
-            append(call)
-            update_summaries(self.summaries, self.k, self.lengths, new_tokens=k.shape[1])
+    def _tensors(self) -> "_Tensors":
+        return _Tensors(self.k, self.v, self.lengths, self._ends, self.overflowed, *self.summaries)
 
-    def _reserve(self, tokens: int, counts: Tensor | None) -> None:
-        """Count new tokens, and raise if the host can tell that they do not fit."""
+    def _longest_after(self, tokens: int, counts: Tensor | None) -> int | None:
+        """A bound on the lengths with new tokens, if the host knows one. Overflow raises."""
         if not checks.can_wait(self.k):
             self._is_counted = False
-            return
+            return None
         longest, capacity = self._longest + tokens, self.k.shape[1]
         if longest > capacity or not self._is_counted:
-            needed = (
-                self.lengths + (tokens if counts is None else counts.clamp(0, tokens))
-            ).tolist()
+            added = tokens if counts is None else counts.clamp(0, tokens)
+            needed = (self.lengths + added).tolist()
             if (longest := max(needed, default=0)) > capacity:
                 rows = [row for row, length in enumerate(needed) if length > capacity]
                 raise RuntimeError(
                     f"rows {rows} of the cache need up to {longest} tokens, past its capacity of "
                     f"{capacity}: truncate them, or make a larger cache"
                 )
-        self._longest = longest
+        return longest
 
     def select(self, q: Tensor, *, scale: float | None = None) -> Selection:
         """The blocks that the queries of the last tokens would attend to."""
@@ -166,33 +156,15 @@ class SparseCache:
         q, k and v are ``[B, heads, size]``, or ``[B, T, heads, size]``. The other arguments and the
         result are those of :func:`decode`. A call that is refused changes nothing.
         """
-        checks.option("return_lse", return_lse, (False, True))
-        q, k = like_cache(q, self.k), like_cache(k, self.k)
-        checks.queries(q)
-        tokens: dict[str, int | None] = {"T": None} if q.ndim == 4 else {}
-        axes = {"B": self.k.shape[0], **tokens, "Hq": None, "D": self.k.shape[3]}
-        checks.tensor("q", q, [self.k.dtype], axes, self.k.device)
-        call = checked_call(
-            q, self.k, self.v, self._ends, block_size=self.summaries.block_size, scale=scale,
-            alibi_slopes=alibi_slopes, softcap=softcap, sinks=sinks,
-        )  # fmt: skip
-        checks.tensor("k", k, [q.dtype])
-        if k.shape[:-2] != q.shape[:-2] or not call.queries.shape[1] * q.shape[-2]:
-            raise ValueError(
-                "q and k must have the same batch rows and tokens, and q a token and a head, "
-                f"got {list(q.shape)} and {list(k.shape)}"
-            )
-        check_group(q, self.summaries)
-        if chosen.name != "torch":
-            require_kernels("q", q, alibi_slopes, sinks)
-        if checks.values_wanted(q):
+        q, k, v = like_cache(q, self.k), like_cache(k, self.k), like_cache(v, self.v)
+        if checks.values_wanted(self.k):
             self.check()
-            check_values(call)
-        self.append(k, v)
-        blocks, counts, bias = self.select(q, scale=scale)
-        out, lse = attend(call._replace(blocks=blocks, counts=counts, bias=bias, is_distinct=True))
-        out = tied("SparseCache.step", out, k, v)
-        return (out, tied("SparseCache.step", lse, k)) if return_lse else out
+        longest = self._longest_after(k.shape[1] if getattr(k, "ndim", 0) == 4 else 1, None)
+        options = scale, alibi_slopes, softcap, sinks, return_lse
+        results = _step(q, k, v, *options, *self._choice.values(), *self._tensors())
+        if longest is not None:
+            self._longest = longest
+        return results
 
     def truncate(self, lengths: Tensor | int) -> None:
         """Cut each row to at most so many tokens: to reject a draft's, or with 0 to free the row.
@@ -224,3 +196,80 @@ class SparseCache:
             )
         if rows := (self._ends < 0).nonzero().flatten().tolist():
             raise RuntimeError(f"rows {rows} of the cache were truncated to a negative length")
+
+
+class _Tensors(NamedTuple):
+    """A cache as plain arguments, for the functions that are planned."""
+
+    k: Tensor
+    v: Tensor
+    lengths: Tensor
+    ends: Tensor
+    overflowed: Tensor
+    summaries: Tensor
+    block_size: int
+
+
+def _checked_tokens(cache: _Tensors, k: Any, v: Any, counts: Any) -> tuple[Tensor, Tensor]:
+    """New keys and values, as [B, T, Hk, size]."""
+    (batch, _, key_heads, size), device = cache.k.shape, cache.k.device
+    checks.tensor("k", k, [cache.k.dtype])
+    tokens: dict[str, int | None] = {"T": k.shape[1]} if k.ndim == 4 else {}
+    axes = {"B": batch, **tokens, "Hk": key_heads}
+    checks.tensor("k", k, [cache.k.dtype], axes | {"D": size}, device)
+    checks.tensor("v", v, [cache.k.dtype], axes | {"Dv": cache.v.shape[3]}, device)
+    k, v = (k, v) if tokens else (k[:, None], v[:, None])
+    checks.row_count("k", k)
+    if counts is not None:
+        checks.tensor("counts", counts, checks.INDICES, {"B": batch}, device)
+    require_kernels("k", k, v)
+    return k, v
+
+
+@planned
+def _append(k: Tensor, v: Tensor, counts: Tensor | None, *tensors: Any) -> None:
+    cache = _Tensors(*tensors)
+    call = AppendCall(
+        cache.k, cache.v, k, v, cache.ends, None, cache.lengths, cache.overflowed, counts
+    )
+    is_one_launch = k.shape[1] == 1 and cache.summaries.shape[3] == PARTS["minmax"]
+    if is_one_launch and chosen.name != "torch":
+        append(call._replace(extremes=cache.summaries, block_size=cache.block_size))
+    else:
+        append(call)
+        summarize(cache.k, cache.summaries, None, cache.block_size, cache.lengths, k.shape[1])
+
+
+@planned
+def _step(
+    q: Any, k: Any, v: Any, scale: Any, slopes: Any, softcap: Any, sinks: Any, return_lse: Any,
+    *rest: Any,
+) -> Any:  # fmt: skip
+    """rest: the arguments of the selection, and then the cache's tensors."""
+    choice, cache = rest[:5], _Tensors(*rest[5:])
+    checks.option("return_lse", return_lse, (False, True))
+    checks.queries(q)
+    tokens: dict[str, int | None] = {"T": None} if q.ndim == 4 else {}
+    axes = {"B": cache.k.shape[0], **tokens, "Hq": None, "D": cache.k.shape[3]}
+    checks.tensor("q", q, [cache.k.dtype], axes, cache.k.device)
+    call = checked_decode(
+        q, cache.k, cache.v, cache.ends, block_size=cache.block_size, scale=scale,
+        alibi_slopes=slopes, softcap=softcap, sinks=sinks,
+    )  # fmt: skip
+    checks.tensor("k", k, [q.dtype])
+    if k.shape[:-2] != q.shape[:-2] or not call.queries.shape[1] * q.shape[-2]:
+        raise ValueError(
+            "q and k must have the same batch rows and tokens, and q a token and a head, "
+            f"got {list(q.shape)} and {list(k.shape)}"
+        )
+    check_group(q, cache.summaries)
+    require_kernels("q", q, slopes, sinks)
+    if checks.values_wanted(q):
+        check_decode_values(call)
+
+    _append(*_checked_tokens(cache, k, v, None), None, *cache)
+    summaries = cache.summaries, None, cache.block_size
+    blocks, counts, bias = select(q, *summaries, cache.ends, None, scale, *choice)
+    out, lse = DECODE(call._replace(blocks=blocks, counts=counts, bias=bias, is_distinct=True))
+    out = tied("SparseCache.step", out, k, v)
+    return (out, tied("SparseCache.step", lse, k)) if return_lse else out

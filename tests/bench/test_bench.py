@@ -1,4 +1,5 @@
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from sparse_attn.bench import (
     decoding,
     dense,
     generation,
+    overhead,
     ragged,
     releases,
     report,
@@ -102,6 +104,11 @@ def test_sizes_span_a_tenth_of_each_benchmark():
     for family in sizes.CASES.values():
         work = [getattr(case, family.unit) for case in family.cases.values()]
         assert 10 * min(work) <= max(work)
+
+
+def test_each_call_whose_overhead_is_timed_runs(device):
+    for call in overhead.eager_calls(overhead.Case(256, 4, 2), device).values():
+        assert (call()[0] >= -math.inf).all()  # which NaN is not
 
 
 def test_a_timed_step_appends_a_token(device):
@@ -195,6 +202,7 @@ def test_generation_continues_from_the_filled_cache(device):
 def test_a_run_prints_and_writes_its_report(tmp_path, capsys, monkeypatch):
     small = [SMALL_DECODE, SMALL_DECODE, SMALL_DECODE, SMALL_VIDEO, SMALL_DENSE, SMALL_DENSE]
     small += [SMALL_MODEL, SMALL_VIDEO, SMALL_BLOCK, SMALL_RAGGED, SMALL_DECODE]
+    small += [overhead.Case(256, 4, 2)]
     small += [sizes.CASES["decode-long"]._replace(cases={"small": SMALL_DECODE})]
     small += [releases.Case(SMALL_DENSE, True)]
     for (suite, (_, measure)), case in zip(dict(command.SUITES).items(), small, strict=True):

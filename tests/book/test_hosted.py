@@ -56,6 +56,7 @@ def test_without_the_url_the_error_names_the_setting(tmp_path):
 @pytest.fixture
 def host(monkeypatch, tmp_path):
     versions = {"torch": "2.12.0+cu128", "triton": "3.7.0", "numpy": "2.0", "matplotlib": "3.9"}
+    versions["packaging"] = "25.0"
     monkeypatch.setattr(hosted, "installed", versions.get)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.chdir(tmp_path)

@@ -26,7 +26,7 @@ def store(root, name, source):
     ("changed", "affected"),
     [
         ("decoding/combine.py", ["decoding"]),
-        ("hopper/ring.py", ["video"]),
+        ("tiled/hopper/pipeline.py", ["video"]),
         ("core/softmax.py", ["decoding", "video"]),
         ("bench/floor.py", []),
     ],

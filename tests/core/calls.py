@@ -22,7 +22,7 @@ def decode(q, k, v, lengths, blocks):
     return sa.decode(q, k, v, lengths, blocks, block_size=16, scale=0.2, num_splits=2)
 
 
-def dealt(q, k, v, lengths, blocks):
+def uneven(q, k, v, lengths, blocks):
     return sa.decode(q, k.repeat(1, 6, 1, 1), v.repeat(1, 6, 1, 1), 6 * lengths)
 
 
@@ -108,7 +108,7 @@ def biased(q, k, v, *_):
 
 
 CALLS = dict.fromkeys(
-    [decode, dealt, topk, merge, drafted, selected, bounded, kvcache, paged], decoding
+    [decode, uneven, topk, merge, drafted, selected, bounded, kvcache, paged], decoding
 )
 TRAINED = [tiles, listed_tiles, dense, varlen, biased]
 CALLS |= dict.fromkeys(TRAINED, video)

@@ -5,15 +5,16 @@ from unittest import mock
 import torch
 
 import sparse_attn as sa
-from sparse_attn.runtime import launch, replay
+from sparse_attn.runtime import launch
 from sparse_attn.runtime.device import describe
+from sparse_attn.runtime.plans import Plan
 from tests.core.calls import CALLS, TRAINED, both_ways
 from tools.settings import settings
 
 
 def test_the_calls_reach_every_kernel(device):
     with (
-        mock.patch.object(replay, "IS_SUPPORTED", False),  # each buffer is then its own allocation
+        mock.patch.object(Plan, "launch", Plan.launch_tensors),  # each buffer is its own allocation
         mock.patch.object(launch, "run", wraps=launch.run) as run,
     ):
         results = [x for call, make in CALLS.items() for x in both_ways(call, make(device))]

@@ -15,6 +15,7 @@ from tests.core.calls import (
     every_call,
     kvcache,
     listed_tiles,
+    merge,
     paged,
     selected,
     tiles,
@@ -93,6 +94,15 @@ def test_a_forward_mode_derivative_is_refused(device, call):
     q, *rest = CALLS[call](device)
     with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
         torch.func.jvp(lambda q: call(q, *rest), (q,), (q,))
+
+
+@pytest.mark.parametrize("call", [dense, tiles, merge])
+def test_torch_func_gives_autograds_gradient(device, call):
+    q, *rest = CALLS[call](device)
+    with sa.backend("triton"):  # Hopper's dQ does not repeat its bits
+        found = torch.func.grad(lambda q: call(q, *rest).float().square().sum())(q)
+        loss = call(q.requires_grad_(), *rest).float().square().sum()
+    assert torch.equal(found, torch.autograd.grad(loss, q)[0])
 
 
 @pytest.mark.parametrize("call", [decode, tiles])

@@ -43,11 +43,8 @@ def test_groups_of_peers_are_about_equal(batch, peers):
 
 
 @pytest.fixture
-def three_splits(monkeypatch):
+def three_splits(monkeypatch, fresh_plans):
     monkeypatch.setattr(plan, "choose_splits", lambda *_, **__: 3)
-    monkeypatch.setattr(
-        sa.runtime.replay, "IS_SUPPORTED", False
-    )  # or the count would be remembered
 
 
 @pytest.mark.parametrize("lengths", [(900, 0, 70, 3), 11 * (2, 300, 0)], ids=["one group", "two"])

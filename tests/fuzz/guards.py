@@ -1,12 +1,13 @@
 """Guard bands around every buffer that a kernel is handed: inputs, results and scratch."""
 
 import contextlib
-import copy
 from unittest import mock
 
 import torch
 
 from sparse_attn.runtime import launch
+from sparse_attn.runtime.plans import Plan
+from sparse_attn.runtime.slots import is_descriptor, with_base
 
 BAND = 64 * 1024  # bytes on each side: a tile of 128 rows at the largest head size
 POISON = 0xFF  # NaN in every floating-point dtype, so a stray read spreads
@@ -23,11 +24,8 @@ class Quarantine:
         self.buffers = {}
 
     def move(self, x):
-        if isinstance(x, tuple):
-            return type(x)(*map(self.move, x)) if hasattr(x, "_fields") else (*map(self.move, x),)
-        if hasattr(x, "block_shape"):  # a TMA descriptor
-            x = copy.copy(x)
-            x.base = self.move(x.base)
+        if is_descriptor(x):
+            return with_base(x, self.move(x.base))
         if not isinstance(x, torch.Tensor):
             return x
         if (key := x.untyped_storage()._cdata) not in self.buffers:
@@ -54,9 +52,12 @@ def guarded(*inputs):
     def run_guarded(launches, device):
         for each in launches:
             quarantine = Quarantine()
-            run([each._replace(args=quarantine.move(each.args))], device)
+            run([each._replace(args=launch.map_leaves(quarantine.move, each.args))], device)
             quarantine.release(each.kernel.__name__)
 
-    with mock.patch.object(launch, "run", run_guarded):
+    with (
+        mock.patch.object(Plan, "launch", Plan.launch_tensors),
+        mock.patch.object(launch, "run", run_guarded),
+    ):
         yield
     assert all(map(torch.equal, homes, before)), "a call wrote to one of its inputs"

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import sparse_attn as sa
+from sparse_attn.runtime import plans
 from sparse_attn.testing import check_gradients, random_qkv
-from sparse_attn.tile import operators
 from tools.targets import TARGETS
 
 attend = sa.sliding_tile_attention
@@ -139,8 +139,8 @@ def test_any_scale(device, scale):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs its own settings")
 @pytest.mark.parametrize("target", ["sm_89", "sm_90"])
-def test_a_gpus_boxes_and_descriptors_in_the_interpreter(monkeypatch, target):
-    monkeypatch.setattr(operators, "describe", lambda _: TARGETS[target].device)
+def test_a_gpus_boxes_and_descriptors_in_the_interpreter(monkeypatch, fresh_plans, target):
+    monkeypatch.setattr(plans, "describe", lambda _: TARGETS[target].device)
     qkv = leaves("cpu", PARTIAL, text=70, heads=(2, 1), size=72)
     with sa.backend("triton"):
         check_gradients(attend, *qkv, **PARTIAL, text_lengths=3)

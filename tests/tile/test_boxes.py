@@ -20,6 +20,6 @@ def test_counts_agree_with_listing_every_window():
     ("canvas", "masked"), [((18, 48, 80), False), ((30, 48, 80), False), ((33, 45, 80), True)]
 )
 def test_the_usual_tile(canvas, masked):
-    assert boxes.query_box(canvas, (6, 8, 8), 128) == (2, 8, 8)
-    assert boxes.key_box(canvas, (6, 8, 8), 128) == (2, 8, 8)
+    assert boxes.row_box(canvas, (6, 8, 8), 128) == (2, 8, 8)
+    assert boxes.column_box(canvas, (6, 8, 8), 128) == (2, 8, 8)
     assert boxes.overhangs(canvas, (6, 8, 8), (2, 8, 8)) == masked

@@ -18,6 +18,7 @@ from sparse_attn.bench import (
     dense,
     generation,
     host,
+    overhead,
     ragged,
     releases,
     report,
@@ -41,6 +42,7 @@ SUITES: dict[str, tuple[Any, Any]] = {
     "block": (block.CASES, block.measure),
     "ragged": (ragged.CASES, ragged.measure),
     "host": (host.CASES, host.measure),
+    "overhead": (overhead.CASES, overhead.measure),
     "sizes": (sizes.CASES, sizes.measure),
     "releases": (releases.CASES, releases.measure),
 }

@@ -23,6 +23,7 @@ HEADERS = {
     "step": ["case", "kernel", "µs", "× dense SDPA's speed", "error"],
     "ragged": ["case", "kernel", "µs", "× the even batch", "error"],
     "host": ["case", "kernel", "µs", "× FlashInfer's time", "error"],
+    "overhead": ["case", "call", "µs", "× SDPA's time", "error"],
     "releases": ["case", "kernel", "ms", "× the first's time", "error"],
     "sizes": ["case", "size", "µs", "TB/s or TFLOP/s", "error"],
     "generate": ["case", "model", "ms a token", "tokens a second"],
@@ -30,7 +31,7 @@ HEADERS = {
     **dict.fromkeys(("tiles", "tiles_backward", "forward", "backward"), RATES),
 }
 YARDSTICKS = {"decode": "plain read", "caches": "sparse_attn", "step": "dense SDPA"}
-YARDSTICKS |= {"ragged": "sparse_attn, even batch", "host": "FlashInfer"}
+YARDSTICKS |= {"ragged": "sparse_attn, even batch", "host": "FlashInfer", "overhead": "SDPA"}
 RIVAL_PACKAGES = ("flashinfer-python", "fastvideo-kernel")
 
 

@@ -13,7 +13,8 @@ from sparse_attn.bench.decoding import Case, Workload
 from sparse_attn.bench.timing import Run, time_graphs
 from sparse_attn.kv_cache import SparseCache
 from sparse_attn.ops.decode import decode
-from sparse_attn.ops.select import score_blocks, summarize_blocks, top_blocks
+from sparse_attn.ops.select import score_blocks, top_blocks
+from sparse_attn.ops.summaries import summarize_blocks
 from sparse_attn.testing import assert_accurate, check, references
 
 CASES = {name: decoding.CASES[name] for name in ("long", "batch", "fine")}

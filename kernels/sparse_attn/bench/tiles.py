@@ -15,11 +15,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from sparse_attn.bench.contest import OURS, Unavailable, race
 from sparse_attn.bench.timing import Run
 from sparse_attn.bench.video import Case, Workload
-from sparse_attn.ops.sliding_tile import sliding_tile_attention
+from sparse_attn.ops.sliding_tile import checked_tiles, sliding_tile_attention
 from sparse_attn.patterns.tile_order import from_tiles, tile_coordinates, to_tiles
 from sparse_attn.reference.sliding_tile import window_mask
 from sparse_attn.runtime.backends import choose
-from sparse_attn.tile.arguments import checked_call
 from sparse_attn.window_search.geometry import FASTVIDEO_TILE
 
 FASTVIDEO_CANVASES = {(30, 48, 80): 1, (36, 48, 48): 2, (18, 48, 80): 3}  # its number for each
@@ -89,7 +88,10 @@ def flex(work: Workload, setting: str) -> Callable[..., Tensor]:
     if partial or math.prod(case.tile) % FLEX_BLOCK or case.text % FLEX_BLOCK:
         raise Unavailable("not run: partial tiles do not fill its blocks")
     tiles = to_tiles(tile_coordinates(case.canvas, case.tile, device), case.canvas, case.tile, 0)
-    call, firsts = checked_call(*work.qkv, **work.options), torch.arange(0, case.tokens, FLEX_BLOCK)
+    call, firsts = (
+        checked_tiles(*work.qkv, **work.options),
+        torch.arange(0, case.tokens, FLEX_BLOCK),
+    )
     masks = (window_mask(call, tiles, head, firsts.to(device)) for head in range(len(case.windows)))
     seen = torch.stack([mask[:, ::FLEX_BLOCK].int() for mask in masks])[None]
     counts, blocks = seen.sum(-1).int(), seen.argsort(descending=True, stable=True).int()

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparse_attn.ops.sliding_tile import checked_tiles
 from sparse_attn.reference.sliding_tile import tile_reference
 from sparse_attn.runtime.backends import choose
 from sparse_attn.runtime.checks import Triple
 from sparse_attn.runtime.device import half_dtype
 from sparse_attn.testing import Accuracy, assert_accurate, random_qkv
-from sparse_attn.tile.arguments import checked_call
 from sparse_attn.window_search.geometry import pairs
 
 
@@ -70,7 +70,7 @@ class Workload:
     def check(self, out: Tensor, samples: int = 128, **changed: Any) -> Accuracy:
         """Hold evenly spread queries of `out` to the accuracy rule; the last token is one."""
         queries = self.spread(samples)
-        call = checked_call(*self.qkv, **self.options | changed)
+        call = checked_tiles(*self.qkv, **self.options | changed)
         expected = []
         for precision in (torch.float64, out.dtype):
             with choose("torch", precision):
@@ -92,7 +92,7 @@ class Workload:
         for precision in (torch.float64, upstream.dtype):
             q, k, v = leaves = [x[:, :, -1:].to(precision).requires_grad_() for x in self.qkv]
             with choose("torch", precision):
-                out = tile_reference(checked_call(q, k, v, **options), queries)[0].transpose(1, 2)
+                out = tile_reference(checked_tiles(q, k, v, **options), queries)[0].transpose(1, 2)
             expected.append(torch.autograd.grad(out, leaves, upstream[:, queries, -1:].to(out)))
         triples = zip((grad[:, :, -1:] for grad in gradients(upstream)), *expected)
         return max(assert_accurate(*each, factor=3).error for each in triples)

@@ -6,7 +6,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 def pdl_options(wanted: bool) -> dict[str, bool]:
-    """The option that launches a kernel with PDL. It must call `gdc_wait` before it touches memory."""
+    """The option that turns PDL on. The kernel must call `gdc_wait` before any load."""
     return {"launch_pdl": True} if wanted else {}  # other vendors' compilers refuse the name
 
 

@@ -20,7 +20,7 @@ class Parts(NamedTuple):
     outs: Any  # a [part, ..., channel] View
     lses: Any  # a [part, ...] Table
     sizes: tuple[int, ...]  # of the middle axes, which number the rows
-    count: int
+    number: int  # of parts
     split_offsets: Any  # from the split scheduler, or None
 
 
@@ -44,7 +44,7 @@ def row_offset(row, sizes, strides):
 @triton.jit
 def find_parts(parts, row, channels, CONFIG: tl.constexpr):
     """The addresses of a row's first output and first lse, and its count of parts."""
-    outs, lses, count = parts.outs, parts.lses, parts.count
+    outs, lses, count = parts.outs, parts.lses, parts.number
     row_outs = outs.data + row_offset(row, parts.sizes, outs.strides) + channels * outs.strides[-1]
     row_lses = lses.data + row_offset(row, parts.sizes, lses.strides)
     if CONFIG.uses_pdl:

@@ -5,10 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparse_attn.core.fill import plan_fill
 from sparse_attn.core.numerics import any_of
 from sparse_attn.core.paging import capacity_of, pages_of
 from sparse_attn.core.tensors import entry, is_index, load_clamped, table
 from sparse_attn.runtime.launch import Launch
+from sparse_attn.runtime.recording import empty
 
 ENTRIES = tl.constexpr(256)  # of a page table, read at once
 
@@ -41,13 +43,13 @@ def owns_pages(users, pages, batch, first, end, PAGE_SIZE: tl.constexpr):
 
 def plan_users(
     k: Tensor, page_table: Tensor, lengths: Tensor, starts: Tensor | None, tokens: int
-) -> tuple[Tensor, Launch]:
-    """Each page's count of users, and the launch that fills it in."""
-    users = lengths.new_zeros(len(k), dtype=torch.int32)
+) -> tuple[Tensor, list[Launch]]:
+    """Each page's count of users, and the launches that fill it in."""
+    users = empty(lengths, (len(k),), torch.int32)
     (pages, page_size), chunks = (
         pages_of(k, page_table),
         triton.cdiv(page_table.shape[1], ENTRIES.value),
     )
     sizes = capacity_of(k, page_table), tokens, chunks, page_size
     args = users, pages, table(lengths), table(starts), *sizes
-    return users, Launch(count_users, len(page_table) * chunks, args, {})
+    return users, [plan_fill(users), Launch(count_users, len(page_table) * chunks, args, {})]

@@ -1,12 +1,14 @@
 """From a checked call to the one or two launches that decode it."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparse_attn.calls import DecodeCall
 from sparse_attn.core.block_lists import fitted_block_size
 from sparse_attn.core.fp8 import cache_view, scale_of
 from sparse_attn.core.paging import pages_of
@@ -14,7 +16,6 @@ from sparse_attn.core.pdl import pdl_options
 from sparse_attn.core.score_mod import make_score_mod, needs_precise_tanh
 from sparse_attn.core.softmax import scale_or_default
 from sparse_attn.core.tensors import View, table, view
-from sparse_attn.decoding.call import Call
 from sparse_attn.decoding.combine import plan_combine
 from sparse_attn.decoding.kernel import DecodeScoreMod, decode_kernel
 from sparse_attn.decoding.lists import Lists
@@ -24,15 +25,11 @@ from sparse_attn.decoding.splits import choose_splits
 from sparse_attn.decoding.work import Cache, Config, Grid
 from sparse_attn.runtime.device import Device
 from sparse_attn.runtime.launch import DoNotSpecialize, Launch
+from sparse_attn.runtime.recording import empty
 from sparse_attn.runtime.settings import Settings
 
 
-def allocate(q: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Room for the output and the lse."""
-    return q.new_empty((*q.shape[:-1], v.shape[3])), q.new_empty(q.shape[:-1], dtype=torch.float32)
-
-
-def choose_settings(call: Call, device: Device) -> Settings:
+def choose_settings(call: DecodeCall, device: Device) -> Settings:
     _, tokens, query_heads, head_dim = call.queries.shape
     queries, head_dim_v = tokens * query_heads // call.k.shape[2], call.v.shape[3]
     itemsize = 4 if call.q.dtype == torch.float32 else call.k.element_size()
@@ -50,7 +47,7 @@ def choose_settings(call: Call, device: Device) -> Settings:
     return settings
 
 
-def configure(call: Call, device: Device) -> tuple[Config, dict[str, int]]:
+def configure(call: DecodeCall, device: Device) -> tuple[Config, dict[str, int]]:
     """What the kernel is compiled for, and the compiler's options."""
     _, tokens, query_heads, head_dim = call.queries.shape
     settings, page_size = choose_settings(call, device), pages_of(call.k, call.page_table)[1]
@@ -74,14 +71,14 @@ def configure(call: Call, device: Device) -> tuple[Config, dict[str, int]]:
     return config, options
 
 
-def keys_read(call: Call, config: Config) -> int:
+def keys_read(call: DecodeCall, config: Config) -> int:
     """The most keys that one key head's programs step over."""
     if call.blocks is not None:
         return call.blocks.shape[2] * config.block_size
     return call.capacity if call.left < 0 else min(call.capacity, call.left + call.queries.shape[1])
 
 
-def make_grid(call: Call, config: Config, device: Device) -> tuple[int, Grid]:
+def make_grid(call: DecodeCall, config: Config, device: Device) -> tuple[int, Grid]:
     """The number of programs, and the kernel's `grid`."""
     (batch, tokens, _, _), key_heads = call.queries.shape, call.k.shape[2]
     tiles = key_heads * triton.cdiv(tokens * config.group, config.BLOCK_M)
@@ -111,7 +108,7 @@ def run_view(x: Tensor, config: Config, device: Device) -> View:
     ))  # fmt: skip
 
 
-def make_cache(call: Call, config: Config, device: Device) -> Cache:
+def make_cache(call: DecodeCall, config: Config, device: Device) -> Cache:
     return Cache(
         run_view(call.k, config, device), run_view(call.v, config, device),
         table(call.lengths), table(call.starts), pages_of(call.k, call.page_table)[0],
@@ -120,14 +117,14 @@ def make_cache(call: Call, config: Config, device: Device) -> Cache:
     )  # fmt: skip
 
 
-def make_lists(call: Call) -> Lists:
+def make_lists(call: DecodeCall) -> Lists:
     blocks = call.blocks
-    spare = None if blocks is None or call.is_distinct else blocks.new_empty(blocks.shape)
+    spare = None if blocks is None or call.is_distinct else empty(blocks, blocks.shape)
     width = DoNotSpecialize(0 if blocks is None else blocks.shape[2])
     return Lists(table(blocks), table(call.counts), width, spare)
 
 
-def decode_score_mod(call: Call) -> DecodeScoreMod:
+def decode_score_mod(call: DecodeCall) -> DecodeScoreMod:
     slopes = None if call.slopes is None else call.slopes.expand(len(call.q), -1)
     scale = scale_or_default(call.scale, call.q.shape[-1])
     common = make_score_mod(scale, call.softcap, slopes, scales_first=True)  # memory is the limit
@@ -135,8 +132,11 @@ def decode_score_mod(call: Call) -> DecodeScoreMod:
     return DecodeScoreMod(common, table(call.bias), width, table(call.sinks))
 
 
-def plan(call: Call, out: Tensor, lse: Tensor, device: Device) -> list[Launch]:
-    """The launches that fill `out` and `lse`."""
+def plan_decode(call: DecodeCall, results: Sequence[Tensor], device: Device) -> list[Launch]:
+    """The launches that fill the output and the lse."""
+    out, lse = results
+    if not out.numel():
+        return []
     config, options = configure(call, device)
     programs, grid = make_grid(call, config, device)
     out, lse = out.flatten(1, -2), lse.flatten(1)  # a row for each query token and head
@@ -144,7 +144,7 @@ def plan(call: Call, out: Tensor, lse: Tensor, device: Device) -> list[Launch]:
         outs, lses, combine = out[:, :, None], lse[:, :, None], []
     else:  # one batch row's splits follow another's, so that a row can take its neighbours'
         shape = lse.shape[1], len(lse), int(grid.splits)
-        outs, lses = (lse.new_empty(x).transpose(0, 1) for x in ((*shape, out.shape[2]), shape))
+        outs, lses = (empty(lse, x).transpose(0, 1) for x in ((*shape, out.shape[2]), shape))
         offsets = grid.scheduler.split_offsets if grid.scheduler else None
         parts = outs.movedim(2, 0), lses.movedim(2, 0)
         combine = [plan_combine(*parts, out, lse, config.uses_pdl, offsets)]

@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparse_attn.calls import RotateCall
 from sparse_attn.core.tensors import (
     entry,
     load_clamped,
@@ -16,11 +16,8 @@ from sparse_attn.core.tensors import (
     table,
     view,
 )
-from sparse_attn.reference.common import nan_where, result_dtypes, working_dtype
-from sparse_attn.runtime import launch
-from sparse_attn.runtime.autograd import refuse_backward
-from sparse_attn.runtime.backends import chosen
-from sparse_attn.runtime.launch import do_not_specialize
+from sparse_attn.runtime.device import Device
+from sparse_attn.runtime.launch import Launch, do_not_specialize
 
 ROWS = 16  # heads of tokens, for one program
 
@@ -76,41 +73,8 @@ def rotate_rows(
     store_rows(out, batch, head, token, valid, rows, SIZE)
 
 
-def plan_rotation(
-    x: Tensor, out: Tensor, lengths: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, pace: int
-) -> launch.Launch:
-    (batch, tokens, heads, size), (rotary, pairs) = x.shape, rotary_of(cos, sin)
-    args = view(x.transpose(1, 2)), view(out.transpose(1, 2)), table(lengths), rotary
-    sizes = heads, tokens * heads, pace, size, pairs, interleaved, ROWS
-    programs = batch * triton.cdiv(tokens * heads, ROWS)
-    return launch.Launch(rotate_rows, programs, (*args, *sizes), {})
-
-
-def rotate(
-    x: Tensor, lengths: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, pace: int = 1
-) -> Tensor:
-    """[B, T, H, D] with token t turned to the position `lengths + pace * t`."""
-    if chosen.name != "torch":
-        return _rotate(x, lengths, cos, sin, interleaved, pace)
-    if not cos.numel():
-        return x
-    positions = lengths.clamp(min=0)[:, None] + pace * torch.arange(x.shape[1], device=x.device)
-    dtype, end, x = working_dtype(x), 2 * cos.shape[1], nan_where(positions >= len(cos), x)
-    cos, sin = (each[positions.clamp(max=len(each) - 1), None].to(dtype) for each in (cos, sin))
-    axis, pairs = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
-    a, b = x[..., :end].to(dtype).unflatten(-1, pairs).unbind(axis)
-    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
-    return torch.cat([turned, x[..., end:]], -1).to(result_dtypes(x)[0])
-
-
-@torch.library.custom_op("sparse_attn::rotate", mutates_args=())
-def _rotate(
-    x: Tensor, lengths: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, pace: int
-) -> Tensor:
-    out = x.new_empty(x.shape)
-    launch.run([plan_rotation(x, out, lengths, cos, sin, interleaved, pace)], x.device)
-    return out
-
-
-_rotate.register_fake(lambda x, *_: x.new_empty(x.shape))
-refuse_backward(_rotate, "the rotary embedding")
+def plan_rotation(call: RotateCall, out: Tensor, device: Device) -> list[Launch]:
+    (batch, tokens, heads, size), (rotary, pairs) = call.q.shape, rotary_of(call.cos, call.sin)
+    args = view(call.q.transpose(1, 2)), view(out.transpose(1, 2)), table(call.lengths), rotary
+    sizes = heads, tokens * heads, call.pace, size, pairs, call.interleaved, ROWS
+    return [Launch(rotate_rows, batch * triton.cdiv(tokens * heads, ROWS), (*args, *sizes), {})]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sparse_attn.decoding.work import Tile, find_row, own_steps
 from sparse_attn.runtime.launch import do_not_specialize
+from sparse_attn.runtime.recording import empty
 
 MOST_PEERS = tl.constexpr(32)  # one warp holds them, so sharing needs no barrier
 MOST_STEPS = tl.constexpr(2**25)  # counted for one row, so that their sum is an int32
@@ -26,9 +27,7 @@ class SplitScheduler(NamedTuple):
 
 def split_scheduler(batch: int, like: Tensor) -> SplitScheduler:
     peers = triton.cdiv(batch, triton.cdiv(batch, MOST_PEERS.value))
-    return SplitScheduler(
-        like.new_empty((batch, 2), dtype=torch.int32), *do_not_specialize(batch, peers)
-    )
+    return SplitScheduler(empty(like, (batch, 2), torch.int32), *do_not_specialize(batch, peers))
 
 
 @triton.jit

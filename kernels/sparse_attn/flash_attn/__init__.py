@@ -24,17 +24,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_attn.dense.arguments import checked_call
-from sparse_attn.flash_attn.kvcache import (
-    flash_attn_with_kvcache,
-    flash_lse,
-    flash_softcap,
-    flash_window,
-)
+from sparse_attn.flash_attn.conventions import flash_lse, flash_softcap, flash_window
+from sparse_attn.flash_attn.kvcache import flash_attn_with_kvcache
 from sparse_attn.flash_attn.pages import packed_copies
 from sparse_attn.flash_attn.weights import signed_weights
-from sparse_attn.ops.attention import attend, seeded
+from sparse_attn.ops.attention import ATTEND, seeded
+from sparse_attn.ops.attention_checks import checked_attention
 from sparse_attn.runtime import checks
+from sparse_attn.runtime.autocast import in_one_dtype
+from sparse_attn.runtime.plans import planned
+from sparse_attn.runtime.recording import needs_values
 
 __all__ = [
     "flash_attn_func",
@@ -151,25 +150,33 @@ def _attend(
         name, count = ("qkv", 3) if len(inputs) == 1 else ("kv", 2)
         axes: dict[str, int | None] = {"total": None} if packing else {"B": None, "S": None}
         checks.tensor(name, inputs[-1], checks.floats(), axes | {name: count, "H": None, "D": None})
+    else:
+        checks.tensors_given(k=inputs[1], v=inputs[2])
     cu_q, cu_k, longest_q, longest_k = packing or [None] * 4
     if not (return_attn_probs and dropout_p):  # they are only hints, and not worth a wait
         longest_q = len(inputs[0]) if isinstance(longest_q, Tensor) else longest_q
         longest_k = len(inputs[-1]) if isinstance(longest_k, Tensor) else longest_k
-    call = checked_call(
-        inputs, layout="thd" if packing else "bshd", causal=causal, window=flash_window(window),
-        scale=scale, alibi_slopes=slopes, softcap=flash_softcap(softcap), dropout_p=dropout_p,
-        cu_seqlens_q=cu_q, cu_seqlens_k=cu_k, max_seqlen_q=checks.plain(longest_q),
-        max_seqlen_k=checks.plain(longest_k), deterministic=deterministic,
+    return _planned(
+        key_bias, return_attn_probs, *[*in_one_dtype(*inputs), None, None][:3],
+        "thd" if packing else "bshd", causal, flash_window(window), scale, None, slopes,
+        flash_softcap(softcap), dropout_p, cu_q, cu_k, checks.plain(longest_q),
+        checks.plain(longest_k), None, None, deterministic,
     )  # fmt: skip
+
+
+@planned
+def _planned(key_bias: Tensor | None, return_attn_probs: bool, *args: Any) -> Any:
+    call = checked_attention(*args)
     if call.right > 0 and call.longest_q > call.longest_k and call.right >= call.longest_k:
         call = call._replace(right=-1)  # with fewer queries, or on the left, it hides nothing
     call = seeded(call._replace(bias=key_bias))
-    out, lse = attend(call)
+    if return_attn_probs:
+        needs_values()
+    out, lse = ATTEND(call)
     if not return_attn_probs:
         return out
-    lse = flash_lse(lse)
-    if not dropout_p:
-        return out, lse, out.new_empty(0)
+    if not call.dropout_p:
+        return out, flash_lse(lse), out.new_empty(0)
     weights = signed_weights(call)
     padding = (0, -weights.shape[3] % 128, 0, -weights.shape[2] % 128)
-    return out, lse, torch.nn.functional.pad(weights, padding)
+    return out, flash_lse(lse), torch.nn.functional.pad(weights, padding)

@@ -1,25 +1,25 @@
 """FlashAttention-2's decoding function, which `sparse_attn.flash_attn` exports."""
 
-import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparse_attn.calls import AppendCall, DecodeCall, RotateCall
 from sparse_attn.core.paging import capacity_of, pages_holding
-from sparse_attn.decoding.append import Append, append
-from sparse_attn.decoding.arguments import check_values, checked_call
-from sparse_attn.decoding.call import Call
-from sparse_attn.decoding.rotary import rotate
+from sparse_attn.flash_attn.conventions import flash_lse, flash_softcap, flash_window
+from sparse_attn.ops.append import ROTATE, append
 from sparse_attn.ops.attention import attention
-from sparse_attn.ops.decode import attend
+from sparse_attn.ops.decode import DECODE
+from sparse_attn.ops.decode_checks import check_decode_values, checked_decode
 from sparse_attn.runtime import checks
 from sparse_attn.runtime.autocast import like_cache
 from sparse_attn.runtime.autograd import tied
 from sparse_attn.runtime.backends import chosen, require_kernels
 from sparse_attn.runtime.overlap import overlaps_itself
+from sparse_attn.runtime.plans import planned
+from sparse_attn.runtime.recording import empty, needs_values
 
 MANY_TOKENS = 128  # from here on, the dense kernel's large tiles are the better fit
 
@@ -58,73 +58,64 @@ def flash_attn_with_kvcache(
         num_splits: 0 leaves the choice to :func:`sparse_attn.choose_splits`.
         return_softmax_lse: Also return the ``[B, Hq, T]`` lse, ``+inf`` where no key is seen.
     """
-    q, k, v = [like_cache(x, k_cache) for x in (q, k, v)]
-    checks.tensor("q", q, checks.floats(), {"B": None, "T": None, "Hq": None, "D": None})
-    checks.tensor("k_cache", k_cache, [q.dtype], dict.fromkeys(("rows", "S", "Hk", "D")))
-    checks.tensor("v_cache", v_cache, [q.dtype], dict.fromkeys(("rows", "S", "Hk", "Dv")))
-    page_table = _page_table(q, k_cache, cache_batch_idx, block_table)
+    q, k, v = like_cache(q, k_cache), like_cache(k, k_cache), like_cache(v, k_cache)
+    if cache_batch_idx is not None and block_table is not None:
+        raise ValueError("cache_batch_idx must be None with a block_table")
+    rows = None
+    if cache_batch_idx is not None or not isinstance(cache_seqlens, Tensor):
+        _check_tensors(q, k_cache, v_cache)  # what needs PyTorch comes before the plan
+        rows = None if cache_batch_idx is None else _as_pages(q, k_cache, cache_batch_idx)
+        cache_seqlens = _as_lengths(q, k_cache, k, v, cache_seqlens, block_table)
+    found = _with_kvcache(
+        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, rows, cache_leftpad,
+        block_table, softmax_scale, causal, checks.plain(window_size), softcap, rotary_interleaved,
+        alibi_slopes, num_splits, return_softmax_lse,
+    )  # fmt: skip
+    return (found[0], flash_lse(found[1])) if return_softmax_lse else found
+
+
+@planned
+def _with_kvcache(
+    q: Any, k_cache: Any, v_cache: Any, k: Any, v: Any, cos: Any, sin: Any, lengths: Any,
+    rows: Any, starts: Any, block_table: Any, scale: Any, causal: Any, window: Any, softcap: Any,
+    interleaved: Any, slopes: Any, splits: Any, return_lse: Any,
+) -> Any:  # fmt: skip
+    _check_tensors(q, k_cache, v_cache)
+    checks.option("rotary_interleaved", interleaved, (False, True))
+    checks.option("return_softmax_lse", return_lse, (False, True))
+    if block_table is not None:
+        checks.tensor("block_table", block_table, checks.INDICES, {"B": len(q), "n": None})
+    page_table = block_table if rows is None else rows
     if k is not None and torch.compiler.is_compiling():
         for cache in (k_cache, v_cache):
             if cache._base is not None:  # Inductor cannot write to a view whose shape is symbolic
                 torch._dynamo.mark_static(cache)
     caches = [x[: len(q)] if page_table is None else x for x in (k_cache, v_cache)]
-    checks.option("rotary_interleaved", rotary_interleaved, (False, True))
-    checks.option("return_softmax_lse", return_softmax_lse, (False, True))
-    is_given = isinstance(cache_seqlens, Tensor)
-    lengths: Any = cache_seqlens if is_given else q.new_zeros(len(q), dtype=torch.int32)
-    call = checked_call(
-        q, caches[0], caches[1], lengths, scale=softmax_scale, starts=cache_leftpad, causal=causal,
-        window=flash_window(window_size, capacity_of(k_cache, page_table)),
-        num_splits=checks.integer("num_splits", num_splits, 0) or None,
-        softcap=flash_softcap(softcap), page_table=page_table, alibi_slopes=alibi_slopes,
+    call = checked_decode(
+        q, caches[0], caches[1], lengths, scale=scale, starts=starts, causal=causal,
+        window=flash_window(window, capacity_of(k_cache, page_table)),
+        num_splits=checks.integer("num_splits", splits, 0) or None,
+        softcap=flash_softcap(softcap), page_table=page_table, alibi_slopes=slopes,
     )  # fmt: skip
-    tokens = _checked_new_tokens(call, k, v, rotary_cos, rotary_sin, cache_seqlens)
-    if not is_given:
-        length = call.capacity if cache_seqlens is None else cache_seqlens
-        most = call.capacity - tokens if block_table is None else checks.MAX_TOKENS
-        call.lengths.fill_(checks.integer("cache_seqlens", length, 0, most))
+    tokens = _checked_new_tokens(call, k, v, cos, sin)
     _check_room(call, tokens, has_block_table=block_table is not None)
-    if k is not None and v is not None:
-        if rotary_cos is not None and rotary_sin is not None:
+
+    if k is not None:
+        if cos is not None:
             pace = int(call.left >= 0 or call.right >= 0)
-            q = rotate(q, call.lengths, rotary_cos, rotary_sin, rotary_interleaved, pace)
-        lengths, ends = call.lengths.clone(), call.lengths.clone()
-        where = call.starts, page_table, rotary_cos, rotary_sin, bool(rotary_interleaved)
-        append(Append(k_cache, v_cache, lengths, ends, None, k, v, None, *where))
+            q = ROTATE(RotateCall(q, lengths, cos, sin, bool(interleaved), pace))
+        ends = empty(lengths, lengths.shape)
+        where = starts, page_table, cos, sin, bool(interleaved)
+        append(AppendCall(k_cache, v_cache, k, v, ends, lengths, None, None, None, *where))
         call = call._replace(q=q, lengths=ends)
-
-    out, lse = (tied("flash_attn_with_kvcache", x, k, v) for x in _attend(call))
-    if not return_softmax_lse:
-        return out
-    return out, flash_lse(lse)
+    out, lse = [tied("flash_attn_with_kvcache", x, k, v) for x in _attend(call)]
+    return (out, lse) if return_lse else out
 
 
-def flash_lse(lse: Tensor) -> Tensor:
-    """As flash-attn gives it: heads before tokens, and +inf for a query that sees no key."""
-    return lse.masked_fill(lse == -math.inf, math.inf).mT.contiguous()
-
-
-def flash_softcap(softcap: Any) -> Any:
-    """flash-attn turns it off with any number up to 0."""
-    return None if isinstance(softcap, numbers.Real) and softcap <= 0 else softcap
-
-
-def flash_window(window: Any, keys: int | None = None) -> Any:
-    """flash-attn opens a side that is negative, or as long as the `keys`."""
-
-    def is_open(side: Any) -> bool:
-        return isinstance(side, numbers.Integral) and (
-            side < 0 or (keys is not None and side >= keys)
-        )
-
-    sides = checks.plain(window)
-    return [-1 if is_open(side) else side for side in sides] if isinstance(sides, list) else sides
-
-
-def _attend(call: Call) -> tuple[Tensor, Tensor]:
+def _attend(call: DecodeCall) -> tuple[Tensor, Tensor]:
     is_forced = call.splits or chosen.name == "hopper"  # which might refuse, after the append
     if call.q.shape[1] < MANY_TOKENS or call.page_table is not None or is_forced:
-        return attend(call)
+        return DECODE(call)
     return attention(
         call.q, call.k, call.v, window=(call.left, call.right), scale=call.scale,
         alibi_slopes=call.slopes, softcap=call.softcap, starts=call.starts, lengths=call.lengths,
@@ -132,22 +123,36 @@ def _attend(call: Call) -> tuple[Tensor, Tensor]:
     )  # fmt: skip
 
 
-def _page_table(
-    q: Tensor, cache: Tensor, rows: Tensor | None, block_table: Tensor | None
-) -> Tensor | None:
-    if rows is None:
-        if block_table is not None:
-            checks.tensor("block_table", block_table, checks.INDICES, {"B": len(q), "n": None})
-        return block_table
-    if block_table is not None:
-        raise ValueError("cache_batch_idx must be None with a block_table")
+def _check_tensors(q: Any, k_cache: Any, v_cache: Any) -> None:
+    checks.tensor("q", q, checks.floats(), {"B": None, "T": None, "Hq": None, "D": None})
+    checks.tensor("k_cache", k_cache, [q.dtype], dict.fromkeys(("rows", "S", "Hk", "D")))
+    checks.tensor("v_cache", v_cache, [q.dtype], dict.fromkeys(("rows", "S", "Hk", "Dv")))
+
+
+def _as_pages(q: Tensor, cache: Tensor, rows: Tensor) -> Tensor:
+    """`cache_batch_idx` as a page table with one page in a row."""
     checks.tensor("cache_batch_idx", rows, checks.INDICES, {"B": len(q)}, q.device)
     if checks.values_wanted(rows):
         checks.token_numbers(len(cache) - 1, cache_batch_idx=rows)
     return rows.masked_fill(rows < 0, len(cache))[:, None]  # a negative row is no hole, but wrong
 
 
-def _checked_new_tokens(call: Call, k: Any, v: Any, cos: Any, sin: Any, lengths: Any) -> int:
+def _as_lengths(q: Tensor, cache: Tensor, k: Any, v: Any, lengths: Any, block_table: Any) -> Tensor:
+    """`cache_seqlens` as a tensor."""
+    if isinstance(lengths, Tensor):
+        return lengths
+    if lengths is None and (k is not None or v is not None):
+        raise ValueError("cache_seqlens must be given with k and v, got None")
+    capacity = cache.shape[1]
+    most = capacity - (k.shape[1] if getattr(k, "ndim", 0) == 4 else 0)
+    if block_table is not None:  # `_check_room` names the table
+        checks.tensor("block_table", block_table, checks.INDICES, {"B": len(q), "n": None})
+        capacity, most = capacity_of(cache, block_table), checks.MAX_TOKENS
+    length = checks.integer("cache_seqlens", capacity if lengths is None else lengths, 0, most)
+    return q.new_full((len(q),), length, dtype=torch.int32)
+
+
+def _checked_new_tokens(call: DecodeCall, k: Any, v: Any, cos: Any, sin: Any) -> int:
     """Refuse all that the host knows to be wrong, and give the count of new tokens."""
     q, tokens = call.q, 0
     if k is not None or v is not None:
@@ -156,8 +161,6 @@ def _checked_new_tokens(call: Call, k: Any, v: Any, cos: Any, sin: Any, lengths:
         checks.tensor("v", v, [q.dtype], dict(zip(axes, (*k.shape[:3], call.v.shape[3]))), q.device)
         checks.row_count("k", k)
         tokens = k.shape[1]
-        if lengths is None:
-            raise ValueError("cache_seqlens must be given with k and v, got None")
         for name, x in (("k_cache", call.k), ("v_cache", call.v)):
             if overlaps_itself(x):
                 raise ValueError(
@@ -173,13 +176,14 @@ def _checked_new_tokens(call: Call, k: Any, v: Any, cos: Any, sin: Any, lengths:
         )
         checks.integer("rotary_cos's position count", len(cos), call.capacity)
         checks.integer("rotary_cos's pair count", cos.shape[1], 0, q.shape[3] // 2)
-    if chosen.name != "torch":
-        require_kernels("q", q, k, v, call.k, call.v, call.slopes)
+    require_kernels("q", q, k, v, call.k, call.v, call.slopes)
     return tokens
 
 
-def _check_room(call: Call, tokens: int, has_block_table: bool) -> None:
+def _check_room(call: DecodeCall, tokens: int, has_block_table: bool) -> None:
     """Read the lengths and the pages before the cache is written, if that is wanted."""
+    if has_block_table:
+        needs_values()
     if has_block_table and call.page_table is not None and checks.can_wait(call.q):
         pages, lengths = call.page_table, call.lengths
         is_written = pages_holding(call.k, pages, lengths, lengths + tokens)
@@ -193,4 +197,4 @@ def _check_room(call: Call, tokens: int, has_block_table: bool) -> None:
             )
     if checks.values_wanted(call.q):
         checks.token_numbers(call.capacity - tokens, cache_seqlens=call.lengths)
-        check_values(call)
+        check_decode_values(call)

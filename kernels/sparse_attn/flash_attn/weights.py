@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from sparse_attn.dense.call import Call
+from sparse_attn.calls import AttentionCall
 from sparse_attn.reference.common import masked_logits
 from sparse_attn.reference.dense import pair_terms
 
 
 @torch.no_grad()
-def signed_weights(call: Call) -> Tensor:
+def signed_weights(call: AttentionCall) -> Tensor:
     """[B, Hq, Sq, Sk]: exp(logit - the row's maximum), and strictly negative where dropped."""
     q, k, _ = call.qkv()
     if call.q_offsets is None or call.k_offsets is None:
@@ -26,7 +26,7 @@ def signed_weights(call: Call) -> Tensor:
     return weights
 
 
-def _weights(call: Call, rows: slice, columns: slice) -> Tensor:
+def _weights(call: AttentionCall, rows: slice, columns: slice) -> Tensor:
     visible, bias, keep = pair_terms(call, rows, columns)
     q, k, _ = [x[: len(visible)] for x in call.qkv()]
     q, k = q[:, :, rows], k[:, :, columns].repeat_interleave(q.shape[1] // k.shape[1], 1)

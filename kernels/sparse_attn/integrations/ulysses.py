@@ -18,10 +18,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sparse_attn.integrations.ranks import Ranks, deal
+from sparse_attn.ops.sliding_tile import checked_tiles
 from sparse_attn.patterns.tile_order import video_tokens
 from sparse_attn.runtime import checks
 from sparse_attn.runtime.checks import Triple
-from sparse_attn.tile.arguments import checked_call
 from sparse_attn.window_search.attend import attend
 from sparse_attn.window_search.geometry import pairs
 
@@ -94,7 +94,7 @@ def sliding_tile_attention(
     ranks.check_shard("q", q.shape[1], text_tokens)
     tokens = math.prod(canvas) + text_tokens
     whole = [x.new_empty(()).expand(len(x), tokens, *x.shape[2:]) for x in (q, k, v)]
-    call = checked_call(
+    call = checked_tiles(
         whole[0], whole[1], whole[2], canvas, tile, checks.plain(window_tiles), text_lengths,
         scale=scale,
     )  # fmt: skip
@@ -112,7 +112,7 @@ def sliding_tile_attention(
     q, k, v = held.split([x.shape[3] for x in parts], 3)
     if own := [each for head in hands[ranks.rank] for each in groups[head]]:
         q = q.unflatten(3, (per_key, k.shape[3])).flatten(2, 3)
-        out = attend(q, k, v, call.canvas, call.tile, own, text_lengths, scale)
+        out = attend(q, k, v, canvas, tile, own, text_lengths, scale)
         out = out.unflatten(2, (k.shape[2], per_key)).flatten(3)
     else:  # no heads, but the backward pass must still come this way, to trade with the others
         out = v.repeat(1, 1, 1, per_key)

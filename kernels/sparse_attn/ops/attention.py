@@ -1,16 +1,18 @@
-"""`attention`: the public call."""
+"""`attention`: the public call and its operator."""
 
 from typing import Any
 
 from torch import Tensor
 
+from sparse_attn.calls import AttentionCall
 from sparse_attn.core.dropout import draw_seed
-from sparse_attn.dense import operators
-from sparse_attn.dense.arguments import check_values, checked_call
-from sparse_attn.dense.call import Call
+from sparse_attn.ops.attention_checks import check_attention_values, checked_attention
+from sparse_attn.ops.tiled import attention_operators
+from sparse_attn.patterns.dense_plan import dense_attention, guard_dense
 from sparse_attn.reference.dense import dense_reference
 from sparse_attn.runtime import checks
-from sparse_attn.runtime.backends import chosen, require_kernels
+from sparse_attn.runtime.autocast import in_one_dtype
+from sparse_attn.runtime.plans import planned
 
 
 def attention(
@@ -76,26 +78,27 @@ def attention(
         The output, in q's shape with V's head size; or ``(out, lse)``, with the lse in fp32 and
         without the last axis. A query that sees no key gives 0, ``-inf`` and zero gradients.
     """
-    checks.option("return_lse", return_lse, (False, True))
-    call = checked_call(
-        [q, k, v], layout=layout, causal=causal, window=window, scale=scale, bias=bias,
-        alibi_slopes=alibi_slopes, softcap=softcap, dropout_p=dropout_p,
-        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q,
-        max_seqlen_k=max_seqlen_k, starts=starts, lengths=lengths, deterministic=deterministic,
+    return _attention(
+        *in_one_dtype(q, k, v), layout, causal, window, scale, bias, alibi_slopes, softcap,
+        dropout_p, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, starts, lengths,
+        deterministic, return_lse,
     )  # fmt: skip
-    results = attend(seeded(call))
-    return results if return_lse else results[0]
 
 
-def seeded(call: Call) -> Call:
+@planned
+def _attention(q: Any, k: Any, v: Any, *options: Any) -> Any:
+    checks.option("return_lse", options[-1], (False, True))
+    checks.tensors_given(q=q, k=k, v=v)  # with no k or v, the call would take q to hold them
+    results = ATTEND(seeded(checked_attention(q, k, v, *options[:-1])))
+    return results if options[-1] else results[0]
+
+
+def seeded(call: AttentionCall) -> AttentionCall:
     """The call with a fresh seed, if it has dropout."""
-    return call._replace(seed=draw_seed(call.inputs[0].device)) if call.dropout_p else call
+    return call._replace(seed=draw_seed(call.q.device)) if call.dropout_p else call
 
 
-def attend(call: Call) -> tuple[Tensor, Tensor]:
-    """The output and the lse, from the chosen back end."""
-    if chosen.name == "torch":
-        check_values(call)
-        return dense_reference(call)
-    require_kernels("q", *call.inputs, call.bias, call.slopes)
-    return operators.forward(chosen.name, *call)
+ATTEND, ATTEND_BACKWARD = attention_operators(
+    "attention", AttentionCall, dense_attention, guard_dense,
+    reference=dense_reference, check_values=check_attention_values,
+)  # fmt: skip

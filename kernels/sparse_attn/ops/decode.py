@@ -5,16 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_attn.decoding import repeats
-from sparse_attn.decoding.arguments import check_values, checked_call
-from sparse_attn.decoding.call import Call
-from sparse_attn.decoding.plan import allocate, plan
+from sparse_attn.calls import DecodeCall
+from sparse_attn.core.block_lists import block_size_of
+from sparse_attn.decoding.plan import plan_decode
+from sparse_attn.ops.decode_checks import check_decode_values, checked_decode
 from sparse_attn.reference.decode import decode_reference
-from sparse_attn.runtime import checks, launch, replay
+from sparse_attn.runtime import checks
 from sparse_attn.runtime.autocast import like_cache
-from sparse_attn.runtime.autograd import refuse_backward
-from sparse_attn.runtime.backends import chosen, require_kernels
-from sparse_attn.runtime.device import describe
+from sparse_attn.runtime.autograd import no_gradient
+from sparse_attn.runtime.operators import Operator
+from sparse_attn.runtime.plans import planned
+from sparse_attn.runtime.recording import empty
 
 
 def decode(
@@ -42,7 +43,7 @@ def decode(
 ) -> Any:
     """Attend from the last few tokens of each batch row to the listed blocks of its cache.
 
-    Row ``b``'s live tokens are ``starts[b] <= t < lengths[b]``. Its block ``j`` holds
+    Row ``b``'s valid tokens are ``starts[b] <= t < lengths[b]``. Its block ``j`` holds
     ``block_size`` tokens from ``starts[b] + j * block_size``. Tokens that are not live, not listed
     or before every query's window are never read. The order is: scale, softcap, bias and ALiBi,
     mask. There is no backward pass.
@@ -86,57 +87,28 @@ def decode(
         The output, in q's shape with V's head size; or ``(out, lse)``, with the lse in fp32 and
         without the last axis. A query that sees no key and has no sink gives 0 and ``-inf``.
     """
-    sizes = block_size, getattr(blocks, "block_size", None), getattr(lengths, "block_size", None)
-    key, tensors = replay.sort_arguments((
-        q, k, v, lengths, blocks, *sizes, block_bias, block_counts, scale, num_splits, starts,
-        page_table, k_scale, v_scale, causal, window, alibi_slopes, softcap, sinks, return_lse,
-    ))  # fmt: skip
-    if key and (repeated := repeats.replay(key, tensors)) is not None:
-        return repeated
-
-    checks.option("return_lse", return_lse, (False, True))
-    call = checked_call(
-        like_cache(q, k), k, v, lengths, blocks, block_size=block_size, block_bias=block_bias,
-        block_counts=block_counts, scale=scale, num_splits=num_splits, starts=starts,
-        page_table=page_table, k_scale=k_scale, v_scale=v_scale, causal=causal, window=window,
-        alibi_slopes=alibi_slopes, softcap=softcap, sinks=sinks,
+    return _decode(
+        like_cache(q, k), k, v, lengths, blocks, block_size_of(blocks, lengths, block_size),
+        block_bias, block_counts, scale, num_splits, starts, page_table, k_scale, v_scale, causal,
+        window, alibi_slopes, softcap, sinks, return_lse,
     )  # fmt: skip
-    if key and call.q is q:
-        repeats.record(key, tensors, call, bool(return_lse))
-        if (repeated := repeats.replay(key, tensors)) is not None:
-            return repeated
-    results = attend(call)
-    return results if return_lse else results[0]
 
 
-def attend(call: Call) -> tuple[Tensor, Tensor]:
-    """The output and the lse, from the chosen back end."""
-    if chosen.name == "torch":
-        check_values(call)
-        return decode_reference(call)
-    others = call.bias, call.k_scales, call.v_scales, call.slopes, call.sinks
-    require_kernels("q", call.q, call.k, call.v, *others)
-    return _decode(*call)
+@planned
+def _decode(*args: Any) -> Any:
+    checks.option("return_lse", args[-1], (False, True))
+    results = DECODE(checked_decode(*args[:-1]))
+    return results if args[-1] else results[0]
 
 
-@torch.library.custom_op("sparse_attn::decode", mutates_args=())
-def _decode(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, starts: Tensor | None, blocks: Tensor | None,
-    bias: Tensor | None, block_size: int, scale: float | None, splits: int | None,
-    counts: Tensor | None, page_table: Tensor | None, k_factor: float, k_scales: Tensor | None,
-    v_factor: float, v_scales: Tensor | None, left: int, right: int, slopes: Tensor | None,
-    softcap: float | None, sinks: Tensor | None, is_distinct: bool,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    call = Call(
-        q, k, v, lengths, starts, blocks, bias, block_size, scale, splits, counts, page_table,
-        k_factor, k_scales, v_factor, v_scales, left, right, slopes, softcap, sinks, is_distinct,
-    )  # fmt: skip
-    check_values(call)
-    out, lse = allocate(q, v)
-    if out.numel():
-        launch.run(plan(call, out, lse, describe(q.device)), q.device)
-    return out, lse
+def allocate_results(call: DecodeCall) -> tuple[Tensor, Tensor]:
+    """Room for the output and the lse."""
+    rows = call.q.shape[:-1]
+    return empty(call.q, (*rows, call.v.shape[3])), empty(call.q, rows, torch.float32)
 
 
-_decode.register_fake(lambda q, k, v, *_: allocate(q, v))
-refuse_backward(_decode, "sparse_attn.decode")
+DECODE = Operator(
+    "decode", DecodeCall, allocate=allocate_results, results=2, plan=plan_decode,
+    reference=decode_reference, check_values=check_decode_values,
+    gradient=no_gradient("sparse_attn.decode"),
+)  # fmt: skip

@@ -7,11 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparse_attn.calls import MergeCall
 from sparse_attn.decoding.combine import plan_combine
 from sparse_attn.reference.common import softmax
 from sparse_attn.reference.decode import merge_reference
-from sparse_attn.runtime import checks, launch
-from sparse_attn.runtime.backends import chosen, require_kernels
+from sparse_attn.runtime import checks
+from sparse_attn.runtime.autograd import Gradient
+from sparse_attn.runtime.operators import Operator
+from sparse_attn.runtime.plans import planned
+from sparse_attn.runtime.recording import empty
 
 
 def merge_states(
@@ -30,7 +34,11 @@ def merge_states(
         ``(out, lse)``, with the output in the dtype of ``outs`` and the lse in fp32. If every
         part is empty they are 0 and ``-inf``.
     """
-    outs, lses = _stacked("outs", outs), _stacked("lses", lses)
+    return _merge_states(_stacked("outs", outs), _stacked("lses", lses))
+
+
+@planned
+def _merge_states(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     if outs.ndim < 2 or outs.shape[-1] == 0:
         raise ValueError(f"outs must have shape [n, ..., D] with D >= 1, got {list(outs.shape)}")
     if lses.shape != outs.shape[:-1]:
@@ -39,11 +47,7 @@ def merge_states(
             f"got {list(lses.shape)}"
         )
     checks.tensor("lses", lses, checks.floats(), device=outs.device)
-    if chosen.name == "torch":
-        _check_values(lses)
-        return merge_reference(outs, lses)
-    require_kernels("outs", outs, lses)
-    return _merge(outs, lses)
+    return MERGE(MergeCall(outs, lses))
 
 
 def _stacked(name: str, parts: Any) -> Tensor:
@@ -59,23 +63,6 @@ def _stacked(name: str, parts: Any) -> Tensor:
     return torch.stack(parts)
 
 
-def _check_values(lses: Tensor) -> None:
-    if checks.values_wanted(lses):
-        checks.values("lses", lses, lses.isnan(), "a number or an infinity")
-
-
-def _allocate(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
-    return outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:], dtype=torch.float32)
-
-
-@torch.library.custom_op("sparse_attn::merge_states", mutates_args=())
-def _merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
-    _check_values(lses)
-    out, lse = _allocate(outs, lses)
-    launch.run([plan_combine(outs, lses, out, lse, uses_pdl=False)], outs.device)
-    return out, lse
-
-
 def _backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor, Tensor]:
     outs, lses = ctx.saved_tensors
     is_empty = lses.isinf()
@@ -86,7 +73,18 @@ def _backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor, Ten
     return (weights[..., None] * grad_out).to(outs.dtype), grad_lses.to(lses.dtype)
 
 
-_merge.register_fake(_allocate)
-_merge.register_autograd(
-    _backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
-)
+def _check_values(call: MergeCall) -> None:
+    checks.values("lses", call.lses, call.lses.isnan(), "a number or an infinity")
+
+
+def _allocate(call: MergeCall) -> tuple[Tensor, Tensor]:
+    outs, lses = call
+    return empty(outs, outs.shape[1:]), empty(lses, lses.shape[1:], torch.float32)
+
+
+MERGE = Operator(
+    "merge_states", MergeCall, allocate=_allocate, results=2,
+    plan=lambda call, found, device: [plan_combine(*call, *found, False)],  # type: ignore[call-arg]
+    reference=lambda call: merge_reference(*call), check_values=_check_values,
+    gradient=Gradient(lambda ctx, inputs, output: ctx.save_for_backward(*inputs), _backward),
+)  # fmt: skip

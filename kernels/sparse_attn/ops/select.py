@@ -1,29 +1,33 @@
-"""Choosing blocks: the public calls."""
+"""Choosing blocks: the public calls and their operators."""
 
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
-from sparse_attn.core.block_lists import DEFAULT_BLOCK_SIZE, block_size_of, with_block_size
-from sparse_attn.core.paging import capacity_of
+from sparse_attn.calls import CentreCall, ScoreCall, TopCall
+from sparse_attn.core.block_lists import block_size_of, with_block_size
 from sparse_attn.core.softmax import scale_or_default
-from sparse_attn.ops.cache_checks import check_cache, checked_scale
 from sparse_attn.ops.selection_checks import (
     MAX_BLOCKS,
     check_choice,
     check_group,
+    check_row_values,
     check_summaries,
     checked_budget,
     checked_strength,
+    contents,
 )
-from sparse_attn.reference import selection as reference
+from sparse_attn.reference.selection import centre_reference, score_reference, top_reference
 from sparse_attn.runtime import checks
-from sparse_attn.runtime.autograd import tied
-from sparse_attn.runtime.backends import chosen, require_kernels
-from sparse_attn.selection import operators
+from sparse_attn.runtime.autograd import no_gradient
+from sparse_attn.runtime.operators import Operator
+from sparse_attn.runtime.plans import planned
+from sparse_attn.runtime.recording import empty
+from sparse_attn.selection.bias import plan_bias
+from sparse_attn.selection.scores import plan_scores
 from sparse_attn.selection.summaries import PARTS, Summaries
+from sparse_attn.selection.top import Budget, plan_top
 
 
 class Selection(NamedTuple):
@@ -35,91 +39,6 @@ class Selection(NamedTuple):
     """int32 ``[B]``: how many blocks each of a row's lists holds, for ``block_counts``."""
     bias: Tensor | None = None
     """fp32 ``[B, Hq, m]``, for ``block_bias``, if it was asked for."""
-
-
-def _engine(name: str, x: Tensor, *others: Tensor | None) -> Any:
-    if chosen.name == "torch":
-        return reference
-    require_kernels(name, x, *others)
-    return operators
-
-
-def summarize_blocks(
-    k: Tensor,
-    lengths: Tensor,
-    *,
-    block_size: int = DEFAULT_BLOCK_SIZE,
-    method: str = "minmax",
-    starts: Tensor | None = None,
-    page_table: Tensor | None = None,
-    k_scale: float | Tensor | None = None,
-) -> Summaries:
-    """Summarise the live keys of every block, with room for the blocks that are still empty.
-
-    The cache and its blocks are as in :func:`decode`. The summaries have k's dtype, or bf16 for an
-    fp8 cache, whose bounds then hold only to within that rounding.
-
-    Args:
-        k: ``[B, S, Hk, D]``, after any rotary embedding.
-        lengths: ``[B]``, where each row's tokens end.
-        block_size: Tokens in a block.
-        method: ``"minmax"`` keeps each channel's least and greatest value, and ``"pooled"`` its
-            mean.
-        starts: ``[B]``, the left padding of each row.
-        page_table: ``[B, pages per row]``, if k is ``[pages, page size, Hk, D]``.
-        k_scale: Multiplies the keys of an fp8 cache.
-    """
-    check_cache(k, (*checks.floats(), checks.FP8), lengths, starts, page_table)
-    checks.option("method", method, tuple(PARTS))
-    size = checks.integer("block_size", block_size, 1, checks.MAX_TOKENS)
-    capacity = capacity_of(k, page_table)
-    blocks = checks.integer("k's block count", triton.cdiv(capacity, size), 0, MAX_BLOCKS)
-    shape = len(lengths), k.shape[2], blocks, PARTS[method], k.shape[3]
-    dtype = torch.bfloat16 if k.dtype == checks.FP8 else k.dtype
-    data = k.new_zeros(shape, dtype=chosen.precision or dtype)
-    data = tied("sparse_attn.summarize_blocks", data, k)
-    data.covered = k.new_zeros((*shape[:2], 2), dtype=torch.int32)  # type: ignore[attr-defined]
-    summaries = Summaries(data, size)
-    update_summaries(
-        summaries, k, lengths,
-        new_tokens=capacity, starts=starts, page_table=page_table, k_scale=k_scale,
-    )  # fmt: skip
-    return summaries
-
-
-def update_summaries(
-    summaries: Summaries,
-    k: Tensor,
-    lengths: Tensor,
-    *,
-    new_tokens: int | None = None,
-    starts: Tensor | None = None,
-    page_table: Tensor | None = None,
-    k_scale: float | Tensor | None = None,
-) -> None:
-    """Bring the summaries up to date, in place, after rows have grown, shrunk or moved their start.
-
-    Summaries record how many tokens they cover, so the blocks that have changed are found on the
-    device. If ``data`` was replaced by a copy, there is no record, and every block is read again.
-    The arguments are those of :func:`summarize_blocks`, and one more. No gradient passes.
-
-    Args:
-        new_tokens: Also read each row's last so many tokens again, whatever the record says. Give
-            it if they were written over earlier ones, which no length can show. It also makes a
-            long append's blocks be read in parallel.
-    """
-    check_cache(k, (*checks.floats(), checks.FP8), lengths, starts, page_table)
-    checks.integer("k's head count", k.shape[2], 1)
-    checks.integer("k's head size", k.shape[3], 1, checks.MAX_HEAD_SIZE)
-    check_summaries(summaries, k, len(lengths), k.shape[2])
-    (data, block_size), capacity = summaries, capacity_of(k, page_table)
-    checks.integer("summaries' block count", data.shape[2], triton.cdiv(capacity, block_size))
-    if new_tokens is None:
-        new_tokens = capacity if summaries.covered is None else 1
-    tokens = checks.integer("new_tokens", new_tokens, 0)
-    cache = summaries.covered, k, lengths, starts, page_table, *checked_scale("k_scale", k_scale, k)
-    with torch.no_grad():
-        _engine("k", k).summarize(data, block_size, *cache, tokens)
 
 
 def score_blocks(
@@ -146,23 +65,23 @@ def score_blocks(
         starts: ``[B]``, the left padding of each row.
         scale: The factor on ``q·k``. The default is ``D ** -0.5``.
     """
-    scores = _score(q, summaries, lengths, starts, scale)[0]
+    scores = _score(q, *contents(summaries), lengths, starts, scale)[0]
     return with_block_size(summaries.block_size, scores, lengths)
 
 
+@planned
 def _score(
-    q: Tensor, summaries: Summaries, lengths: Tensor, starts: Tensor | None, scale: float | None
+    q: Any, data: Any, covered: Any, block_size: Any, lengths: Any, starts: Any, scale: Any
 ) -> tuple[Tensor, Tensor]:
     checks.queries(q)
-    check_summaries(summaries, q, len(q))
-    checks.heads(q, summaries.data[:, :, :, 0].transpose(1, 2), q, -2)
+    size = check_summaries(data, block_size, q, len(q))
+    checks.heads(q, data[:, :, :, 0].transpose(1, 2), q, -2)
     checks.rows(len(q), q.device, lengths, starts)
     q = q if q.ndim == 4 else q[:, None]
     checks.integer("q's token count", q.shape[1], 1)
-    check_group(q, summaries)
+    check_group(q, data)
     factor = scale_or_default(checks.optional_number("scale", scale), q.shape[3])
-    rows = summaries.covered, lengths, starts
-    return _engine("q", q, summaries.data).score(q, *summaries, *rows, factor)
+    return SCORE(ScoreCall(q, data, covered, size, lengths, starts, factor))
 
 
 def top_blocks(
@@ -198,22 +117,25 @@ def top_blocks(
             block of the first of them, and forces any later block too.
         starts: ``[B]``, the left padding of each row.
     """
+    size = block_size_of(scores, lengths, block_size)
+    blocks, counts = _top(
+        scores, size, lengths, starts, budget, min_blocks, first, recent, new_tokens
+    )
+    return Selection(with_block_size(size, blocks, lengths), counts)
+
+
+@planned
+def _top(
+    scores: Any, block_size: int, lengths: Any, starts: Any, *budget: Any
+) -> tuple[Tensor, Tensor]:
     checks.tensor("scores", scores, checks.floats(), {"B": None, "Hk": None, "m": None})
     checks.integer("scores' head count", scores.shape[1], 1)
     checks.integer("scores' block count", scores.shape[2], 0, MAX_BLOCKS)
     checks.rows(len(scores), scores.device, lengths, starts)
-    size = block_size_of(scores, lengths, block_size)
-    kept = checked_budget(budget, min_blocks, first, recent, new_tokens)
-    return Selection(*_top(scores, size, list(kept), lengths, starts))
-
-
-def _top(
-    scores: Tensor, block_size: int, budget: list[int], lengths: Tensor, starts: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    engine = _engine("scores", scores)
-    blocks, counts = engine.top(scores.detach(), block_size, budget, lengths, starts)
+    kept = list(checked_budget(*budget))
+    blocks, counts = TOP(TopCall(scores.detach(), block_size, lengths, starts, kept))
     check_choice(scores, blocks)
-    return with_block_size(block_size, blocks, lengths), counts
+    return blocks, counts
 
 
 def select_blocks(
@@ -235,12 +157,55 @@ def select_blocks(
     mean logit for a block, less its average over the listed blocks, times the strength. The
     ``recent`` blocks take no part in that average, and get a bias of 0.
     """
+    choice = budget, min_blocks, first, recent, bias_strength
+    blocks, counts, bias = select(q, *contents(summaries), lengths, starts, scale, *choice)
+    return Selection(with_block_size(summaries.block_size, blocks, lengths), counts, bias)
+
+
+@planned
+def select(
+    q: Any, data: Any, covered: Any, block_size: Any, lengths: Any, starts: Any, scale: Any,
+    budget: Any, min_blocks: Any, first: Any, recent: Any, bias_strength: Any = None,
+) -> tuple[Tensor, Tensor, Tensor | None]:  # fmt: skip
+    """The lists, their counts and their bias."""
     checks.queries(q)
-    check_summaries(summaries, q, len(q))
-    kept = list(checked_budget(budget, min_blocks, first, recent, q.shape[1] if q.ndim == 4 else 1))
-    strength = checked_strength(bias_strength, summaries.is_pooled)
-    scores, logits = _score(q, summaries, lengths, starts, scale)
-    rows = summaries.block_size, kept, lengths, starts
-    blocks, counts = _top(scores, *rows)
-    bias = None if strength is None else _engine("q", q).centre(logits, blocks, *rows, strength)
-    return Selection(blocks, counts, bias)
+    size = check_summaries(data, block_size, q, len(q))
+    choice = budget, min_blocks, first, recent, q.shape[1] if q.ndim == 4 else 1
+    kept = list(checked_budget(*choice))
+    strength = checked_strength(bias_strength, data.shape[3] == PARTS["pooled"])
+    scores, logits = _score(q, data, covered, size, lengths, starts, scale)
+    blocks, counts = _top(scores, size, lengths, starts, *choice)
+    if strength is None:
+        return blocks, counts, None
+    return blocks, counts, CENTRE(CentreCall(logits, blocks, size, lengths, starts, kept, strength))
+
+
+def allocate_scores(call: ScoreCall) -> tuple[Tensor, Tensor]:
+    """Room for the scores, and for the pooled logits, which are empty for min/max summaries."""
+    batch, key_heads, blocks, parts, _ = call.data.shape
+    heads = call.q.shape[2] if parts == PARTS["pooled"] else 0
+    scores = empty(call.q, (batch, key_heads, blocks), torch.float32)
+    return scores, empty(scores, (batch, heads, blocks))
+
+
+def allocate_lists(call: TopCall) -> tuple[Tensor, Tensor]:
+    batch, key_heads, blocks = call.scores.shape
+    width = Budget(*call.budget).width(blocks, call.block_size)
+    lists = empty(call.scores, (batch, key_heads, width), torch.int32)
+    return lists, empty(lists, (batch,))
+
+
+SCORE = Operator(
+    "score", ScoreCall, allocate=allocate_scores, results=2, plan=plan_scores,
+    reference=score_reference, check_values=check_row_values,
+    gradient=no_gradient("sparse_attn.score_blocks"),
+)  # fmt: skip
+TOP = Operator(
+    "top", TopCall, allocate=allocate_lists, results=2, plan=plan_top, reference=top_reference,
+    check_values=check_row_values,
+    prepare=lambda call: call._replace(scores=call.scores.contiguous()),
+)  # fmt: skip
+CENTRE = Operator(
+    "centre", CentreCall, allocate=lambda call: empty(call.logits, call.logits.shape), results=1,
+    plan=plan_bias, reference=centre_reference, gradient=no_gradient("sparse_attn.select_blocks"),
+)  # fmt: skip

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from sparse_attn.calls import ScoreCall, TopCall
 from sparse_attn.core.block_lists import NO_CHOICE
-from sparse_attn.ops.cache_checks import check_cache_values
 from sparse_attn.runtime import checks
 from sparse_attn.selection.summaries import Summaries
 from sparse_attn.selection.top import WHOLE, Budget
@@ -53,41 +53,36 @@ def checked_strength(strength: Any, is_pooled: bool) -> float | None:
     return checks.optional_number("bias_strength", strength)
 
 
-def check_summaries(summaries: Any, x: Tensor, batch: int, key_heads: int | None = None) -> None:
-    """`x` holds queries or keys, and has the summaries' head size and device."""
+def contents(summaries: Any) -> tuple[Any, Any, Any]:
+    """The summaries as three plain arguments: `data`, `covered` and `block_size`."""
     if not isinstance(summaries, Summaries):
         got = type(summaries).__name__
         raise TypeError(f"summaries must be what summarize_blocks returns, got {got}")
+    return summaries.data, summaries.covered, summaries.block_size
+
+
+def check_summaries(
+    data: Any, block_size: Any, x: Tensor, batch: int, key_heads: int | None = None
+) -> int:
+    """`x` holds queries or keys, and has the summaries' head size and device. Gives the size."""
     axes = {"B": batch, "Hk": key_heads, "m": None, "parts": None, "D": x.shape[-1]}
-    checks.tensor("summaries.data", summaries.data, checks.floats(), axes, x.device)
-    checks.integer("summaries' block count", summaries.data.shape[2], 0, MAX_BLOCKS)
-    checks.integer("summaries.data's parts", summaries.data.shape[3], 1, 2)
-    checks.integer("summaries.block_size", summaries.block_size, 1, checks.MAX_TOKENS)
+    checks.tensor("summaries.data", data, checks.floats(), axes, x.device)
+    checks.integer("summaries' block count", data.shape[2], 0, MAX_BLOCKS)
+    checks.integer("summaries.data's parts", data.shape[3], 1, 2)
+    return checks.integer("summaries.block_size", block_size, 1, checks.MAX_TOKENS)
 
 
-def check_group(q: Tensor, summaries: Summaries) -> None:
-    group = q.shape[-2] // summaries.data.shape[1]
-    checks.integer("q's heads for each key head", group, 1, MAX_GROUP)
+def check_group(q: Tensor, data: Tensor) -> None:
+    checks.integer("q's heads for each key head", q.shape[-2] // data.shape[1], 1, MAX_GROUP)
 
 
-def check_summary_values(
-    k: Tensor,
-    lengths: Tensor,
-    starts: Tensor | None,
-    page_table: Tensor | None,
-    k_scales: Tensor | None,
-) -> None:
-    if checks.values_wanted(k):
-        check_cache_values(k, lengths, starts, page_table)
-        checks.finite(k_scale=k_scales)
-
-
-def check_row_values(lengths: Tensor, starts: Tensor | None, tokens: int) -> None:
-    """With SPARSE_ATTN_CHECK=1, refuse a row that does not fit in blocks of `tokens` in all."""
-    if checks.values_wanted(lengths):
-        checks.token_numbers(checks.MAX_TOKENS, lengths=lengths, starts=starts)
-        live = lengths if starts is None else lengths - starts
-        checks.values("lengths", lengths, live > tokens, f"at most {tokens} past the row's start")
+def check_row_values(call: ScoreCall | TopCall) -> None:
+    """Refuse a row that does not fit in the blocks that there are."""
+    blocks = call.data.shape[2] if isinstance(call, ScoreCall) else call.scores.shape[2]
+    lengths, starts, tokens = call.lengths, call.starts, blocks * call.block_size
+    checks.token_numbers(checks.MAX_TOKENS, lengths=lengths, starts=starts)
+    valid = lengths if starts is None else lengths - starts
+    checks.values("lengths", lengths, valid > tokens, f"at most {tokens} past the row's start")
 
 
 def check_choice(scores: Tensor, blocks: Tensor) -> None:

@@ -1,17 +1,24 @@
-"""`sliding_tile_attention`: the public call."""
+"""`sliding_tile_attention`: the public call, its checks and its operator."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import triton
 from torch import Tensor
 
+from sparse_attn.calls import TileCall
+from sparse_attn.ops.tiled import attention_operators
+from sparse_attn.patterns.canvas import MAX_TILES
+from sparse_attn.patterns.sliding_tile_plan import guard_tiles, tile_attention
+from sparse_attn.patterns.tile_order import video_tokens
 from sparse_attn.reference.sliding_tile import tile_reference
 from sparse_attn.runtime import checks
 from sparse_attn.runtime.autocast import in_one_dtype
-from sparse_attn.runtime.backends import chosen, require_kernels
+from sparse_attn.runtime.backends import chosen
 from sparse_attn.runtime.checks import Triple
-from sparse_attn.tile import operators
-from sparse_attn.tile.arguments import check_values, checked_call, heads_first
+from sparse_attn.runtime.plans import planned
+
+MAX_LISTED = 256  # windows: a list travels in the launch's arguments, which hold 4 KiB
 
 
 def sliding_tile_attention(
@@ -63,15 +70,83 @@ def sliding_tile_attention(
         The output, in q's shape with V's head size; or ``(out, lse)``, with the lse in fp32 and
         without the last axis.
     """
-    checks.option("return_lse", return_lse, (False, True))
+    return _sliding_tile_attention(
+        *in_one_dtype(q, k, v), canvas, tile, window_tiles, text_lengths, order, layout, scale,
+        deterministic, return_lse,
+    )  # fmt: skip
+
+
+@planned
+def _sliding_tile_attention(*args: Any) -> Any:
+    checks.option("return_lse", args[-1], (False, True))
+    results = ATTEND_TILES(checked_tiles(*args[:-1]))
+    return results if args[-1] else results[0]
+
+
+def checked_tiles(
+    q: Tensor, k: Tensor, v: Tensor, canvas: Any, tile: Any, window_tiles: Any,
+    text_lengths: Any = None, order: str = "raster", layout: str = "bshd", scale: Any = None,
+    deterministic: bool = False,
+) -> TileCall:  # fmt: skip
+    """Check all that the host knows about the arguments."""
+    checks.option("order", order, ("raster", "tile"))
+    checks.option("layout", layout, ("bshd", "bhsd"))
     checks.option("deterministic", deterministic, (False, True))
-    q, k, v = in_one_dtype(q, k, v)
-    call = checked_call(q, k, v, canvas, tile, window_tiles, text_lengths, order, layout, scale)
-    if chosen.name == "torch":
-        check_values(call)
-        out, lse = [heads_first(x, layout).contiguous() for x in tile_reference(call)]
+    checks.qkv(q, k, v, layout, same_tokens=True)
+    heads, tokens = q.shape[layout.index("h")], q.shape[layout.index("s")]
+    canvas, tile = checks.triple("canvas", canvas), checks.triple("tile", tile)
+    checks.integer("q's token count", tokens, 0, checks.MAX_TOKENS)
+    text = tokens - video_tokens("q", tokens, canvas)
+    for size, edge in zip(canvas, tile):
+        tiles = triton.cdiv(size, edge)
+        checks.integer("the tile count on an axis of canvas", tiles, 1, MAX_TILES.value)
+
+    length_table, window_table, sizes = None, None, []
+    if isinstance(text_lengths, Tensor):
+        checks.tensor("text_lengths", text_lengths, checks.INDICES, {"B": len(q)}, q.device)
+        length_table = text_lengths
+    elif text_lengths is not None:
+        text = checks.integer("text_lengths", text_lengths, 0, text)
+    if isinstance(window_tiles, Tensor):
+        axes: dict[str, int | None] = {"Hq": heads, "axes": 3}
+        checks.tensor("window_tiles", window_tiles, checks.INDICES, axes, q.device)
+        window_table = window_tiles
     else:
-        require_kernels("q", q, k, v)
-        fields = operators.flatten(call, layout)
-        out, lse = operators.forward(chosen.name, bool(deterministic), *fields)
-    return (out, lse) if return_lse else out
+        sizes = [size for window in _checked_windows(window_tiles, heads) for size in window]
+    return TileCall(
+        q, k, v, window_table, length_table, sizes, text, canvas, tile, order == "tile", layout,
+        checks.optional_number("scale", scale), bool(deterministic), chosen.name,
+    )  # fmt: skip
+
+
+def _checked_windows(windows: Any, heads: int) -> list[Triple]:
+    if not (
+        isinstance(windows, (list, tuple)) and windows and isinstance(windows[0], (list, tuple))
+    ):
+        return [checks.triple("window_tiles", windows)]
+    if len(windows) != heads:
+        raise ValueError(
+            f"window_tiles must be one triple, or one for each of the {heads} query heads, "
+            f"got {len(windows)}"
+        )
+    if heads > MAX_LISTED:
+        raise ValueError(
+            f"window_tiles must list at most {MAX_LISTED} windows, got {heads}: pass a tensor"
+        )
+    return [checks.triple(f"window_tiles[{head}]", each) for head, each in enumerate(windows)]
+
+
+def _check_values(call: TileCall) -> None:
+    if call.window_table is not None:
+        checks.values("window_tiles", call.window_table, call.window_table < 1, "at least 1")
+    checks.token_numbers(call.text, text_lengths=call.length_table)
+
+
+def _reference(call: TileCall) -> tuple[Tensor, ...]:
+    return tuple([call.heads_first(x).contiguous() for x in tile_reference(call)])
+
+
+ATTEND_TILES, ATTEND_TILES_BACKWARD = attention_operators(
+    "sliding_tile_attention", TileCall, tile_attention, guard_tiles,
+    reference=_reference, check_values=_check_values,
+)  # fmt: skip

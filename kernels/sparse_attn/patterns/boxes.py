@@ -36,11 +36,11 @@ def choose_box(canvas: Triple, tile: Triple, tokens: int, windows: tuple[int, ..
     return min(reversed(boxes), key=cost)
 
 
-def query_box(canvas: Triple, tile: Triple, tokens: int) -> Triple:
+def row_box(canvas: Triple, tile: Triple, tokens: int) -> Triple:
     return choose_box(canvas, tile, tokens, (1,))
 
 
-def key_box(canvas: Triple, tile: Triple, tokens: int) -> Triple:
+def column_box(canvas: Triple, tile: Triple, tokens: int) -> Triple:
     """The real windows may be in device memory, so this serves those of one and three tiles."""
     return choose_box(canvas, tile, tokens, (1, 3))
 

@@ -12,10 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparse_attn.calls import AttentionCall
 from sparse_attn.core.tensors import entry, table
-from sparse_attn.dense.call import Call
 from sparse_attn.runtime.launch import Launch
-from sparse_attn.tiled.bad_rows import fill_tokens, target
+from sparse_attn.runtime.recording import empty
+from sparse_attn.tiled.bad_rows import Guard, fill_tokens, target
 
 STEP = tl.constexpr(512)  # offsets that are read at once
 
@@ -63,18 +64,21 @@ def fill_remainder(targets, safe, count, SIDES: tl.constexpr, PADDING: tl.conste
 
 
 def plan_offsets(
-    call: Call, results: Sequence[Tensor], sides: tuple[int, ...], padding: tuple[float, ...]
-) -> tuple[Call, Launch, Launch]:
-    """The call with safe offsets, and the launches that go before and after its own.
+    call: AttentionCall,
+    results: Sequence[Tensor],
+    sides: tuple[int, ...],
+    padding: tuple[float, ...],
+) -> Guard:
+    """Give the call safe offsets.
 
     Each of the [token, head, ...] `results` has the tokens of q (side 0) or of k (side 1), and its
     own number for padding.
     """
     (q, k, _), count = call.qkv(), call.sequences + 1
-    safe = q.new_empty(2 * count + 1, dtype=torch.int32)
+    safe = empty(q, (2 * count + 1,), torch.int32)
     given = table(call.q_offsets), table(call.k_offsets)
     before = Launch(cut_offsets, 1, (*given, safe, count, q.shape[2], k.shape[2]), {})
     targets = tuple(target(x.transpose(0, 1)[None]) for x in results)
     heads = max(x.shape[1] for x in results)
     after = Launch(fill_remainder, heads, (targets, safe, count, sides, padding), {})
-    return call._replace(q_offsets=safe[:count], k_offsets=safe[count:-1]), before, after
+    return Guard(call._replace(q_offsets=safe[:count], k_offsets=safe[count:-1]), [before], [after])

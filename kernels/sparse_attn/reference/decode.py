@@ -6,8 +6,8 @@ import math
 import torch
 from torch import Tensor
 
+from sparse_attn.calls import DecodeCall
 from sparse_attn.core.block_lists import NO_CHOICE
-from sparse_attn.decoding.call import Call
 from sparse_attn.reference.common import (
     CHUNK,
     bad_rows,
@@ -22,7 +22,7 @@ from sparse_attn.reference.common import (
 )
 
 
-def decode_reference(call: Call) -> tuple[Tensor, Tensor]:
+def decode_reference(call: DecodeCall) -> tuple[Tensor, Tensor]:
     """The output and lse, from one key head and a few batch rows at a time."""
     (batch, tokens, query_heads, head_dim), key_heads = call.queries.shape, call.k.shape[2]
     group = query_heads // key_heads
@@ -38,7 +38,7 @@ def decode_reference(call: Call) -> tuple[Tensor, Tensor]:
     return (out, lse) if call.q.ndim == 4 else (out[:, 0], lse[:, 0])
 
 
-def _bad_lists(call: Call) -> Tensor:
+def _bad_lists(call: DecodeCall) -> Tensor:
     """[B, Hk]: the key heads whose result is NaN, whatever their keys hold."""
     is_bad = bad_rows(call.capacity, call.lengths, call.starts)[:, None]
     if call.blocks is None:
@@ -48,21 +48,21 @@ def _bad_lists(call: Call) -> Tensor:
     return is_bad | (counted(call.blocks, call.counts) == NO_CHOICE.value).any(2)
 
 
-def _one_group(call: Call, rows: slice, head: int, heads: slice) -> tuple[Tensor, Tensor]:
+def _one_group(call: DecodeCall, rows: slice, head: int, heads: slice) -> tuple[Tensor, Tensor]:
     q, device = call.queries[rows, :, heads], call.q.device  # [rows, T, group, D]
     k, exists = _stored(call, call.k, call.k_factor, call.k_scales, rows, head)
     v, _ = _stored(call, call.v, call.v_factor, call.v_scales, rows, head)
     keys, ends = torch.arange(call.capacity, device=device), call.lengths[rows, None]
     ends = ends.clamp(0, call.capacity)
     starts = 0 * ends if call.starts is None else call.starts[rows, None].clamp(min=0)
-    live = exists & (keys >= starts) & (keys < ends)  # [rows, S]
+    valid = exists & (keys >= starts) & (keys < ends)  # [rows, S]
     block_of = (keys - starts).clamp(min=0) // call.block_size
     if call.blocks is not None:
-        live &= _is_listed(block_of, counted(call.blocks, call.counts)[rows, head])
+        valid &= _is_listed(block_of, counted(call.blocks, call.counts)[rows, head])
 
     positions = ends + torch.arange(-q.shape[1], 0, device=device)
     distance = positions[:, :, None, None] - keys  # [rows, T, 1, S]
-    visible = live[:, None, None].expand(*q.shape[:3], -1)
+    visible = valid[:, None, None].expand(*q.shape[:3], -1)
     visible = visible if call.left < 0 else visible & (distance <= call.left)
     visible = visible if call.right < 0 else visible & (distance >= -call.right)
     bias = torch.zeros(visible.shape, dtype=result_dtypes(q)[1], device=device)
@@ -81,7 +81,7 @@ def _one_group(call: Call, rows: slice, head: int, heads: slice) -> tuple[Tensor
 
 
 def _stored(
-    call: Call, x: Tensor, factor: float, scales: Tensor | None, rows: slice, head: int
+    call: DecodeCall, x: Tensor, factor: float, scales: Tensor | None, rows: slice, head: int
 ) -> tuple[Tensor, Tensor]:
     """[rows, S, D] of one key head, and which of the tokens are on a page that exists."""
     own = slice(head, head + 1)

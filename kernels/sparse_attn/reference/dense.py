@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from sparse_attn.calls import AttentionCall, unpack
 from sparse_attn.core.dropout import Dropout, dropout
-from sparse_attn.dense.call import Call, unpack
 from sparse_attn.reference.common import CHUNK, bad_rows, masked_attention, nan_where, result_dtypes
 from sparse_attn.runtime.backends import choose, chosen
 
@@ -34,12 +34,12 @@ def labels(
         return Labels(sequence, tokens - first, tokens - end.clamp(max=x.shape[2]))
     rows = torch.arange(len(x), device=x.device)[:, None]
     end = 0 * rows + x.shape[2] if lengths is None else lengths[:, None].clamp(0, x.shape[2])
-    live = (tokens < end) & (tokens >= (0 if starts is None else starts[:, None]))
-    return Labels(torch.where(live, rows, -1), tokens, tokens - end)
+    valid = (tokens < end) & (tokens >= (0 if starts is None else starts[:, None]))
+    return Labels(torch.where(valid, rows, -1), tokens, tokens - end)
 
 
 def pair_terms(
-    call: Call, rows: slice, columns: slice = slice(None)
+    call: AttentionCall, rows: slice, columns: slice = slice(None)
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """For some queries: visibility, bias and dropout factors, as [batch, head, query, key]."""
     q, k, _ = call.qkv()
@@ -66,9 +66,11 @@ def pair_terms(
     return visible, bias, keep
 
 
-def _some_queries(call: Call, rows: slice, precision: torch.dtype | None) -> tuple[Tensor, Tensor]:
+def _some_queries(
+    call: AttentionCall, rows: slice, precision: torch.dtype | None
+) -> tuple[Tensor, Tensor]:
     q, k, v = [
-        x.transpose(0, 1)[None] if x.ndim == 3 else call.planes(x) for x in unpack(call.inputs)
+        x.transpose(0, 1)[None] if x.ndim == 3 else call.heads_first(x) for x in unpack(*call[:3])
     ]
     with choose("torch", precision):  # a recomputation runs later, perhaps in another thread
         visible, bias, keep = pair_terms(call, rows)
@@ -79,7 +81,7 @@ def _some_queries(call: Call, rows: slice, precision: torch.dtype | None) -> tup
         return out.to(result_dtypes(q)[0]), lse
 
 
-def dense_reference(call: Call) -> tuple[Tensor, Tensor]:
+def dense_reference(call: AttentionCall) -> tuple[Tensor, Tensor]:
     """The output and lse in the call's layout, with NaN where a length or an offset is wrong."""
     q, k, _ = call.qkv()
     is_bad = q.new_zeros(len(q), dtype=torch.bool)
@@ -96,11 +98,11 @@ def dense_reference(call: Call) -> tuple[Tensor, Tensor]:
     return nan_where(is_bad, out), nan_where(is_bad, lse)
 
 
-def _in_chunks(call: Call) -> tuple[Tensor, Tensor]:
+def _in_chunks(call: AttentionCall) -> tuple[Tensor, Tensor]:
     """A few queries at a time, in the backward pass too."""
     q, k, _ = call.qkv()
-    planes = q.shape[1] * (1 if call.layout == "thd" else len(q))
-    chunk = max(1, 4 * CHUNK // max(1, planes * k.shape[2]))
+    batch_heads = q.shape[1] * (1 if call.layout == "thd" else len(q))
+    chunk = max(1, 4 * CHUNK // max(1, batch_heads * k.shape[2]))
     attend = functools.partial(_some_queries, call, precision=chosen.precision)
     if chunk < q.shape[2] and not torch.compiler.is_compiling():
         attend = functools.partial(
@@ -111,7 +113,7 @@ def _in_chunks(call: Call) -> tuple[Tensor, Tensor]:
         out, lse = [torch.cat(each, 2) for each in zip(*parts)]
     if call.layout == "thd":
         return out[0].transpose(0, 1).contiguous(), lse[0].T.contiguous()
-    return call.planes(out).contiguous(), call.planes(lse).contiguous()
+    return call.heads_first(out).contiguous(), call.heads_first(lse).contiguous()
 
 
 def keep_mask(drop: Dropout, batch: Any, head: Any, row: Any, key: torch.Tensor) -> torch.Tensor:

@@ -1,15 +1,14 @@
-"""Selection in plain PyTorch. These functions take the arguments of those in `operators`."""
+"""Selection in plain PyTorch."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from sparse_attn.calls import CentreCall, ScoreCall, SummarizeCall, TopCall
 from sparse_attn.core.block_lists import NO_CHOICE
 from sparse_attn.core.paging import capacity_of
-from sparse_attn.ops.selection_checks import check_row_values, check_summary_values
 from sparse_attn.reference.common import (
     bad_rows,
     dequantised,
@@ -23,13 +22,9 @@ from sparse_attn.runtime import checks
 from sparse_attn.selection.top import WHOLE, Budget
 
 
-def summarize(
-    data: Tensor, block_size: int, covered: Tensor | None, k: Tensor, lengths: Tensor,
-    starts: Tensor | None, page_table: Tensor | None, k_factor: float, k_scales: Tensor | None,
-    new_tokens: int,
-) -> None:  # fmt: skip
+def summarize_reference(call: SummarizeCall) -> None:
+    k, data, covered, block_size, lengths, starts, page_table, k_factor, k_scales, new_tokens = call
     capacity, dtype = capacity_of(k, page_table), torch.promote_types(data.dtype, torch.float32)
-    check_summary_values(k, lengths, starts, page_table, k_scales)
     is_bad = bad_rows(capacity, lengths, starts)
     for row, end in enumerate(lengths.clamp(0, capacity).tolist()):
         start = 0 if starts is None else min(max(int(starts[row]), 0), end)
@@ -59,14 +54,13 @@ def summarize(
 
 class _Rows(NamedTuple):
     numbers: Tensor  # [m], of the blocks
-    live: Tensor  # [B, 1, m]
+    valid: Tensor  # [B, 1, m]
     start: Tensor  # [B, 1, 1], as are the rest
     tokens: Tensor
     is_bad: Tensor  # such a row has no tokens
 
 
 def _rows(blocks: int, block_size: int, lengths: Tensor, starts: Tensor | None) -> _Rows:
-    check_row_values(lengths, starts, blocks * block_size)
     ends = lengths.long().clamp(0, checks.MAX_TOKENS)  # or the difference could wrap around
     start = 0 * ends if starts is None else starts.clamp(min=0).minimum(ends)
     is_bad = bad_rows(checks.MAX_TOKENS, lengths, starts) | (ends - start > blocks * block_size)
@@ -77,29 +71,27 @@ def _rows(blocks: int, block_size: int, lengths: Tensor, starts: Tensor | None) 
     )
 
 
-def score(
-    q: Tensor, data: Tensor, block_size: int, covered: Tensor | None, lengths: Tensor,
-    starts: Tensor | None, scale: float,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    numbers, live, start, tokens, is_bad = _rows(data.shape[2], block_size, lengths, starts)
-    is_unknown = is_bad.expand_as(live)
+def score_reference(call: ScoreCall) -> tuple[Tensor, Tensor]:
+    q, data, covered, block_size, lengths, starts, scale = call
+    numbers, valid, start, tokens, is_bad = _rows(data.shape[2], block_size, lengths, starts)
+    is_unknown = is_bad.expand_as(valid)
     if covered is not None:
         ends = (numbers + 1) * block_size
         differs = ends.minimum(covered[..., 1:]) != ends.minimum(tokens)
-        is_unknown = is_unknown | live & (differs | (covered[..., :1] != start))
+        is_unknown = is_unknown | valid & (differs | (covered[..., :1] != start))
     dtype, result = working_dtype(q), result_dtypes(q)[1]
-    data = data.to(dtype).masked_fill(~live[..., None, None], 0.0)  # [B, Hk, m, parts, D]
+    data = data.to(dtype).masked_fill(~valid[..., None, None], 0.0)  # [B, Hk, m, parts, D]
     queries = q.to(dtype).mean(1).unflatten(1, (data.shape[1], -1))  # [B, Hk, group, D]
     if data.shape[3] == 2:
         products = scale * queries.mean(2)[:, :, None, None] * data
-        bounds = products.amax(3).sum(-1).to(result).masked_fill(~live, -math.inf)
+        bounds = products.amax(3).sum(-1).to(result).masked_fill(~valid, -math.inf)
         return bounds.masked_fill(is_unknown, math.nan), bounds[:, :0]
     logits = (product(queries, data[:, :, :, 0].mT) * scale).to(result)
-    logits = logits.masked_fill(~live[:, :, None], -math.inf)
+    logits = logits.masked_fill(~valid[:, :, None], -math.inf)
     logits = logits.masked_fill(is_unknown[:, :, None], math.nan)
     has_no_vote = ~(logits < math.inf)
     shares = softmax(logits.masked_fill(has_no_vote, -math.inf))[0]
-    shares = shares.masked_fill(~live[:, :, None], -math.inf).masked_fill(has_no_vote, math.nan)
+    shares = shares.masked_fill(~valid[:, :, None], -math.inf).masked_fill(has_no_vote, math.nan)
     return shares.mean(2), logits.flatten(1, 2)
 
 
@@ -108,17 +100,16 @@ def _is_recent(numbers: Tensor, tokens: Tensor, block_size: int, budget: Budget)
     return (numbers > own - budget.recent) & (numbers >= budget.first) & (budget.recent > 0)
 
 
-def top(
-    scores: Tensor, block_size: int, budget: Sequence[int], lengths: Tensor, starts: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    budget, blocks = Budget(*budget), scores.shape[2]
-    numbers, live, _, tokens, is_bad = _rows(blocks, block_size, lengths, starts)
-    forced = live & ((numbers < budget.first) | _is_recent(numbers, tokens, block_size, budget))
-    share = -(-live.sum(-1, keepdim=True) * budget.millionths // WHOLE.value)
-    wanted = share.clamp(min=budget.least).clamp(forced.sum(-1, True), live.sum(-1, True))
+def top_reference(call: TopCall) -> tuple[Tensor, Tensor]:
+    scores, block_size, lengths, starts, _ = call
+    budget, blocks = Budget(*call.budget), scores.shape[2]
+    numbers, valid, _, tokens, is_bad = _rows(blocks, block_size, lengths, starts)
+    forced = valid & ((numbers < budget.first) | _is_recent(numbers, tokens, block_size, budget))
+    share = -(-valid.sum(-1, keepdim=True) * budget.millionths // WHOLE.value)
+    wanted = share.clamp(min=budget.least).clamp(forced.sum(-1, True), valid.sum(-1, True))
 
     order = scores.argsort(descending=True, stable=True)  # NaN comes first
-    tier = (live.int() + forced.int()).expand_as(scores).gather(2, order)
+    tier = (valid.int() + forced.int()).expand_as(scores).gather(2, order)
     order = order.gather(2, tier.argsort(descending=True, stable=True))
     lists = order.masked_fill(numbers >= wanted, blocks).sort().values
     is_unknown = torch.nn.functional.pad(scores.isnan() & ~forced, (0, 1)).gather(2, lists)
@@ -127,12 +118,10 @@ def top(
     return lists.int(), wanted.masked_fill(is_bad, -1).flatten().int()
 
 
-def centre(
-    logits: Tensor, lists: Tensor, block_size: int, budget: Sequence[int], lengths: Tensor,
-    starts: Tensor | None, strength: float,
-) -> Tensor:  # fmt: skip
-    numbers, live, _, tokens, _ = _rows(logits.shape[2], block_size, lengths, starts)
-    scored = live & ~_is_recent(numbers, tokens, block_size, Budget(*budget))
+def centre_reference(call: CentreCall) -> Tensor:
+    logits, lists, block_size, lengths, starts, budget, strength = call
+    numbers, valid, _, tokens, _ = _rows(logits.shape[2], block_size, lengths, starts)
+    scored = valid & ~_is_recent(numbers, tokens, block_size, Budget(*budget))
     listed = lists.new_zeros((*lists.shape[:2], len(numbers) + 1), dtype=torch.bool)
     listed = listed.scatter(2, lists.long().clamp(min=-1) + 1, True)[..., 1:] & scored
     listed = listed.repeat_interleave(logits.shape[1] // lists.shape[1], 1)

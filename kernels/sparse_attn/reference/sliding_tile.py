@@ -1,15 +1,17 @@
 """Sliding tile attention in plain PyTorch. Each pair of tokens compares its tiles."""
 
+from typing import Any
+
 import torch
 import triton
 from torch import Tensor
 
+from sparse_attn.calls import TileCall
 from sparse_attn.patterns.tile_order import tile_coordinates, to_tiles
 from sparse_attn.reference.common import CHUNK, masked_attention, nan_where, result_dtypes
-from sparse_attn.tile.call import Call
 
 
-def window_mask(call: Call, tiles: Tensor, head: int, queries: Tensor) -> Tensor:
+def window_mask(call: TileCall, tiles: Tensor, head: int, queries: Tensor) -> Tensor:
     """[queries, S]: the video keys that these queries see, and all the text."""
     video = len(tiles)
     window = call.windows[head if len(call.windows) > 1 else 0]
@@ -25,15 +27,19 @@ def window_mask(call: Call, tiles: Tensor, head: int, queries: Tensor) -> Tensor
     )
 
 
-def tile_reference(call: Call, queries: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def tile_reference(call: TileCall, queries: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """[B, Hq, queries, Dv] and its lse, for the given query tokens or for all."""
-    batch, heads, length, _ = call.q.shape
+    all_q, all_k, all_v = call.qkv()
+    batch, heads, length, _ = all_q.shape
     tokens = torch.arange(length, device=call.q.device)
     queries = tokens if queries is None else queries
-    tiles = tile_coordinates(call.canvas, call.tile, tokens.device)
+    geometry: Any = tuple(call.canvas), tuple(call.tile)
+    tiles = tile_coordinates(geometry[0], geometry[1], tokens.device)
     if call.tile_order:
-        tiles = to_tiles(tiles, call.canvas, call.tile, dim=0)
-    valid = tokens.new_zeros(batch) + call.text_lengths
+        tiles = to_tiles(tiles, geometry[0], geometry[1], dim=0)
+    valid = tokens.new_zeros(batch) + (
+        call.text_length if call.length_table is None else call.length_table
+    )
     exists = tokens - len(tiles) < valid.clamp(min=0)[:, None, None]
     out_dtype, lse_dtype = result_dtypes(call.q)
     out = call.q.new_empty((batch, heads, len(queries), call.v.shape[3]), dtype=out_dtype)
@@ -41,11 +47,11 @@ def tile_reference(call: Call, queries: Tensor | None = None) -> tuple[Tensor, T
     chunk = max(1, CHUNK // max(1, batch * length))
 
     for head in range(heads):
-        key_head = head // (heads // call.k.shape[1])
+        key_head = head // (heads // all_k.shape[1])
         for first in range(0, len(queries), chunk):
             rows = slice(first, first + chunk)
             visible = window_mask(call, tiles, head, queries[rows]) & exists
-            q, k, v = call.q[:, head, queries[rows]], call.k[:, key_head], call.v[:, key_head]
+            q, k, v = all_q[:, head, queries[rows]], all_k[:, key_head], all_v[:, key_head]
             out[:, head, rows], lse[:, head, rows] = masked_attention(q, k, v, visible, call.scale)
     is_bad = ((valid < 0) | (valid > call.text))[:, None]
     if isinstance(call.windows, Tensor):

@@ -1,6 +1,7 @@
 """A derivative that a kernel lacks raises when it is asked for, and is never dropped."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
@@ -17,18 +18,25 @@ def _(grad: torch.Tensor, name: str) -> torch.Tensor:
     return grad.new_empty(())
 
 
-def refuse_tangents(*tensors: torch.Tensor | None) -> None:
+def refuse_tangents(*args: Any) -> None:
     """Raise on forward-mode differentiation, whose tangents a custom operator would drop."""
-    for x in tensors:
-        if x is not None and forward_ad.unpack_dual(x).tangent is not None:
+    for x in args:
+        if isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None:
             raise NotImplementedError(
                 "the kernels have no forward-mode derivative. The reference has one: "
                 '`with sparse_attn.backend("torch"):`'
             )
 
 
-def refuse_backward(op: Any, name: str) -> None:
-    """Make `.backward()` through the custom operator `op` raise an error that says `name`."""
+class Gradient(NamedTuple):
+    """An operator's backward pass, as `torch.autograd.Function` takes one."""
+
+    setup_context: Callable[..., None]
+    backward: Callable[..., tuple[Any, ...]]
+
+
+def no_gradient(name: str) -> Gradient:
+    """Makes `.backward()` raise an error that says `name`."""
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.inputs = [
@@ -40,7 +48,7 @@ def refuse_backward(op: Any, name: str) -> None:
         never = no_backward(grad, f'{name}, except under sparse_attn.backend("torch"),')
         return tuple(x and never.to(x[1]).expand(x[0]) for x in ctx.inputs)
 
-    op.register_autograd(backward, setup_context=remember)
+    return Gradient(remember, backward)
 
 
 class _Tied(torch.autograd.Function):

@@ -3,12 +3,14 @@
 import contextlib
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import triton
 
 from sparse_attn.runtime.autograd import refuse_tangents
 from sparse_attn.runtime.device import INTERPRETED, release
+from sparse_attn.runtime.recording import current
 
 NAMES = ("hopper", "triton", "torch")
 
@@ -61,15 +63,23 @@ def _interpreter_can_loop() -> bool:
 _BROKEN_INTERPRETER = INTERPRETED and not _interpreter_can_loop()
 
 
-def require_kernels(name: str, x: torch.Tensor, *others: torch.Tensor | None) -> None:
-    """Raise unless the kernels can take `x`, which is called `name`, and the other float inputs."""
+def has_kernels(device: torch.device) -> bool:
+    if INTERPRETED:
+        return device.type in ("cuda", "cpu") and not _BROKEN_INTERPRETER
+    return device.type == "cuda"
+
+
+def require_kernels(name: str, x: torch.Tensor, *others: Any) -> None:
+    """Raise unless the chosen back end can take `x`, which is called `name`, and other inputs."""
+    if chosen.name == "torch" or current.recording is not None:
+        return
     refuse_tangents(x, *others)
     if _BROKEN_INTERPRETER:
         raise RuntimeError(
             "Triton 3.6's interpreter cannot run a loop with numpy 2.4 or newer: "
             "install 'numpy<2.4'"
         )
-    if x.device.type != "cuda" and not (INTERPRETED and x.device.type == "cpu"):
+    if not has_kernels(x.device):
         raise ValueError(
             f"{name} is on {x.device}, and the kernels need a GPU. On a CPU, either set "
             "TRITON_INTERPRET=1 before Triton is imported, or make the call inside "

@@ -2,12 +2,12 @@
 
 import math
 import numbers
-import os
 import reprlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import triton
 
 from sparse_attn.runtime.backends import chosen
 
@@ -33,8 +33,7 @@ def tensor(
     device: torch.device | None = None,
 ) -> None:
     """Check a tensor. `axes` maps the name of each axis to its size, or to None for any size."""
-    if not isinstance(x, torch.Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
+    tensors_given(**{name: x})
     if x.dtype not in dtypes:
         accepted = " or ".join([str(dtype) for dtype in dtypes])
         raise TypeError(f"{name} must have dtype {accepted}, got {x.dtype}")
@@ -43,6 +42,12 @@ def tensor(
         raise ValueError(f"{name} must have shape [{accepted}], got {list(x.shape)}")
     if device is not None and x.device != device:
         raise ValueError(f"{name} must be on {device} with the other tensors, got {x.device}")
+
+
+def tensors_given(**tensors: Any) -> None:
+    for name, x in tensors.items():
+        if not isinstance(x, torch.Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
 
 
 def _fits(shape: Sequence[int], sizes: Sequence[int | None]) -> bool:
@@ -178,9 +183,13 @@ def can_wait(x: torch.Tensor) -> bool:
     return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
+def is_switched_on() -> bool:
+    return triton.knobs.getenv(SWITCH, "") not in OFF  # os.environ is slower
+
+
 def values_wanted(x: torch.Tensor) -> bool:
     """Whether SPARSE_ATTN_CHECK asks for device tensors to be read, and they can be."""
-    return can_wait(x) and os.environ.get(SWITCH, "") not in OFF
+    return not torch.compiler.is_compiling() and is_switched_on() and can_wait(x) and not x.is_meta
 
 
 def values(name: str, x: torch.Tensor, wrong: torch.Tensor, accepted: str) -> None:

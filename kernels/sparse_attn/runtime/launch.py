@@ -1,6 +1,7 @@
 """A kernel launch as a value, so that one description can be run, cached or only compiled."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -61,12 +62,18 @@ def check_grids(launches: Sequence[Launch]) -> None:
         )
 
 
-def run(launches: Sequence[Launch], device: torch.device) -> None:
-    """Run the launches in order, on the current stream of `device`; or refuse, and run none."""
-    check_grids(launches)
+@contextlib.contextmanager
+def on_device(device: torch.device) -> Iterator[None]:
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
         if device.type == "cuda":  # a new thread has no CUDA context, which a TMA descriptor needs
             torch.cuda.set_device(device)
+        yield
+
+
+def run(launches: Sequence[Launch], device: torch.device) -> None:
+    """Run the launches in order, on the current stream of `device`; or refuse, and run none."""
+    check_grids(launches)
+    with on_device(device):
         for each in launches:
             if each.programs:
                 kernel = each.kernel if INTERPRETED else each.compile()

@@ -24,6 +24,8 @@ def overlaps_itself(x: Tensor) -> bool:
 
 def may_overlap(a: Tensor, b: Tensor) -> bool:
     """Exact for views with the same strides, such as the halves of one buffer. Else it is safe."""
+    if a.is_meta:  # a stand-in, whose plan will test the real tensors
+        return False
     distance, remainder = divmod(b.data_ptr() - a.data_ptr(), a.element_size())
     if not (a.numel() and b.numel() and -_reach(_axes(b)) <= distance <= _reach(_axes(a))):
         return False

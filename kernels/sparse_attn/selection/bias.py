@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparse_attn.calls import CentreCall
 from sparse_attn.core.pdl import pdl_options, pdl_wait
 from sparse_attn.core.tensors import entry, table
 from sparse_attn.runtime.device import Device
@@ -40,13 +41,11 @@ def centre_logits(
         tl.store(entry(bias, (batch, head, numbers)), biases, mask=numbers < blocks)
 
 
-def plan_bias(
-    logits: Tensor, lists: Tensor, bias: Tensor, lengths: Tensor, starts: Tensor | None,
-    budget: Budget, strength: float, block_size: int, device: Device,
-) -> Launch:  # fmt: skip
-    (batch, heads, blocks), uses_pdl = logits.shape, device.has_pdl
+def plan_bias(call: CentreCall, bias: Tensor, device: Device) -> list[Launch]:
+    (batch, heads, blocks), (_, key_heads, width) = call.logits.shape, call.lists.shape
     args = (
-        *map(table, (logits, lists, bias, lengths, starts)), Budget(*do_not_specialize(*budget)), strength,
-        heads, heads // lists.shape[1], blocks, lists.shape[2], block_size, uses_pdl,
+        *map(table, (call.logits, call.lists, bias, call.lengths, call.starts)),
+        Budget(*do_not_specialize(*call.budget)), call.strength, heads, heads // key_heads, blocks,
+        width, call.block_size, device.has_pdl,
     )  # fmt: skip
-    return Launch(centre_logits, batch * heads, args, pdl_options(uses_pdl))
+    return [Launch(centre_logits, batch * heads, args, pdl_options(device.has_pdl))]

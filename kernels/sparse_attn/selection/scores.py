@@ -1,12 +1,13 @@
 """The kernels that score every live block of a row, from its summary and the newest queries."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparse_attn.calls import ScoreCall
 from sparse_attn.core.numerics import as_mask, column_sums, round_to, row_products
 from sparse_attn.core.paging import is_bad_row, valid_tokens
 from sparse_attn.core.pdl import pdl_options, pdl_wait
@@ -15,7 +16,7 @@ from sparse_attn.core.tensors import entry, load_rows, table, view
 from sparse_attn.runtime.device import Device
 from sparse_attn.runtime.launch import Launch
 from sparse_attn.runtime.settings import size_class
-from sparse_attn.selection.summaries import Summaries, first_stale_block
+from sparse_attn.selection.summaries import PARTS, first_stale_block
 
 CHUNK_BYTES = 32 * 1024  # of summaries, for one program
 POOLED_ROWS = 16  # query heads in one product
@@ -76,20 +77,19 @@ def score_summaries(
     pdl_wait(CONFIG.uses_pdl)
     count, start, length, is_bad = valid_blocks(lengths, starts, batch, blocks, CONFIG.block_size)
     valid = numbers < first_stale_block(covered, batch, key_head, start, length, CONFIG.block_size)
-    unscored = tl.where(
-        (numbers < count) | as_mask(is_bad), float("nan"), NEG_INF
-    )  # stale, or empty
+    is_unknown = (numbers < count) | as_mask(is_bad)  # as against empty
+    unscored = tl.where(is_unknown, float("nan"), NEG_INF)
     low = load_rows(lows, batch, key_head, numbers, valid, CONFIG.size)
     if highs is not None:
         high = load_rows(highs, batch, key_head, numbers, valid, CONFIG.size)
-    queries, heads, valid = mean_queries(q, batch, key_head, tile, tokens, CONFIG)
+    queries, heads, is_member = mean_queries(q, batch, key_head, tile, tokens, CONFIG)
     if highs is None:
         if CONFIG.widens:
             low = low.to(tl.float32)
         logits = row_products(round_to(queries, low.dtype), low) * scale
         logits = tl.where(valid[None], logits, unscored[None])
         addresses = entry(out, (batch, heads[:, None], numbers[None]))
-        tl.store(addresses, logits, mask=valid[:, None] & (numbers < blocks)[None])
+        tl.store(addresses, logits, mask=is_member[:, None] & (numbers < blocks)[None])
     else:
         query = tl.sum(queries, 0)[None] * (scale / CONFIG.group)
         bounds = tl.where(valid, upper_bounds(query, low, high), unscored)
@@ -133,22 +133,12 @@ def vote(logits, out, lengths, starts, key_heads, blocks, CONFIG: tl.constexpr):
         tl.store(entry(out, (batch, key_head, numbers)), votes, mask=numbers < blocks)
 
 
-def allocate_scores(q: Tensor, data: Tensor) -> tuple[Tensor, Tensor]:
-    """Room for the scores, and for the pooled logits, which are empty for min/max summaries."""
-    batch, key_heads, blocks, parts, _ = data.shape
-    scores = q.new_empty((batch, key_heads, blocks), dtype=torch.float32)
-    return scores, scores.new_empty((batch, q.shape[2] if parts == 1 else 0, blocks))
-
-
-def plan_scores(
-    q: Tensor, summaries: Summaries, covered: Tensor | None, lengths: Tensor,
-    starts: Tensor | None, scale: float, scores: Tensor, logits: Tensor, device: Device,
-) -> list[Launch]:  # fmt: skip
-    """The launches that fill `scores` and `logits`, from [B, T, Hq, D] queries."""
-    data, block_size = summaries
+def plan_scores(call: ScoreCall, results: Sequence[Tensor], device: Device) -> list[Launch]:
+    """The launches that fill the scores, and the pooled logits."""
+    (q, data, covered, block_size, lengths, starts, scale), (scores, logits) = call, results
     batch, key_heads, blocks, parts, size = data.shape
     group, uses_pdl = q.shape[2] // key_heads, device.has_pdl
-    is_pooled = summaries.is_pooled
+    is_pooled = parts == PARTS["pooled"]
     room = CHUNK_BYTES // 8 if device.is_cramped else CHUNK_BYTES
     widens = is_pooled and q.dtype != data.dtype
     item = 4 if widens else data.element_size()

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparse_attn.calls import SummarizeCall
 from sparse_attn.core.block_lists import fitted_block_size
 from sparse_attn.core.fp8 import cache_view, head_scale, scale_of, widen
 from sparse_attn.core.numerics import column_sums
@@ -76,8 +77,8 @@ def summarize_block(k, lows, highs, pages, k_scale, row, block, CONFIG: tl.const
     count = tl.minimum(length - first, CONFIG.block_size)
     low = tl.full([1, padded(CONFIG.size)], float("inf"), tl.float32)
     high, total, seen = -low, tl.zeros_like(low), 0
-    for offset in range(0, CONFIG.block_size, CONFIG.BLOCK_N):
-        inside = offset + tl.arange(0, CONFIG.BLOCK_N)
+    for done in range(0, CONFIG.block_size, CONFIG.BLOCK_N):
+        inside = done + tl.arange(0, CONFIG.BLOCK_N)
         tokens, valid = start + first + inside, inside < count
         page = page_numbers(pages, batch, tokens, valid, CONFIG.page_size)
         offset, valid = within_page(pages, page, tokens, valid, CONFIG.page_size)
@@ -93,19 +94,17 @@ def summarize_block(k, lows, highs, pages, k_scale, row, block, CONFIG: tl.const
         total += column_sums(keys)[None]
         seen += tl.sum(valid.to(tl.int32), 0)
 
-    where, valid = block + tl.arange(0, 1), tl.full([1], True, tl.int1)
+    where, one = block + tl.arange(0, 1), tl.full([1], True, tl.int1)
     if highs is None:
-        store_rows(lows, batch, key_head, where, valid, total / tl.maximum(seen, 1), CONFIG.size)
+        store_rows(lows, batch, key_head, where, one, total / tl.maximum(seen, 1), CONFIG.size)
     else:  # the total is 0 if all pages are holes, and keeps the NaN that a minimum drops
         has_none = (seen == 0) | (total != total)
-        store_rows(lows, batch, key_head, where, valid, tl.where(has_none, total, low), CONFIG.size)
-        store_rows(
-            highs, batch, key_head, where, valid, tl.where(has_none, total, high), CONFIG.size
-        )
+        store_rows(lows, batch, key_head, where, one, tl.where(has_none, total, low), CONFIG.size)
+        store_rows(highs, batch, key_head, where, one, tl.where(has_none, total, high), CONFIG.size)
 
 
 @triton.jit(do_not_specialize=["capacity", "key_heads", "touched"])
-def summarize(
+def summarize_kernel(
     k, lows, highs, covered, lengths, starts, pages, k_scale, capacity, key_heads, touched,
     CONFIG: tl.constexpr,
 ):  # fmt: skip
@@ -137,24 +136,20 @@ def blocks_touched(tokens: int, block_size: int) -> int:
     return triton.cdiv(tokens - 1, block_size) + 1
 
 
-def plan_summaries(
-    summaries: Summaries, covered: Tensor | None, k: Tensor, lengths: Tensor,
-    starts: Tensor | None, page_table: Tensor | None, k_factor: float, k_scales: Tensor | None,
-    new_tokens: int, device: Device,
-) -> Launch:  # fmt: skip
-    data, capacity = summaries.data, capacity_of(k, page_table)
-    block_size = fitted_block_size(summaries.block_size, capacity)
+def plan_summaries(call: SummarizeCall, results: None, device: Device) -> list[Launch]:
+    k, data, covered, _, lengths, starts, page_table, k_factor, k_scales, new_tokens = call
+    capacity = capacity_of(k, page_table)
+    block_size = fitted_block_size(call.block_size, capacity)
     batch, key_heads, blocks, _, size = data.shape
     touched = min(blocks, blocks_touched(max(new_tokens, 1), block_size))
     pages, page_size = pages_of(k, page_table)
-    BLOCK_N = min(triton.next_power_of_2(block_size), 8192 // size_class(size))
-    config = SummaryConfig(size, block_size, page_size, BLOCK_N, device.has_pdl)
+    keys = min(triton.next_power_of_2(block_size), 8192 // size_class(size))
+    config = SummaryConfig(size, block_size, page_size, keys, device.has_pdl)
     args = (
         cache_view(k, device), view(data[:, :, :, 0]),
-        None if summaries.is_pooled else view(data[:, :, :, 1]),
+        None if data.shape[3] == PARTS["pooled"] else view(data[:, :, :, 1]),
         *map(table, (covered, lengths, starts)),
         pages, scale_of(k, k_factor, k_scales), capacity, key_heads, touched,
     )  # fmt: skip
-    return Launch(
-        summarize, batch * touched * key_heads, (*args, config), pdl_options(config.uses_pdl)
-    )
+    options = pdl_options(device.has_pdl)
+    return [Launch(summarize_kernel, batch * touched * key_heads, (*args, config), options)]

@@ -1,11 +1,13 @@
 """The kernel that lists a key head's best blocks. It does not sort: it finds a threshold."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparse_attn.calls import TopCall
 from sparse_attn.core.block_lists import NO_CHOICE
 from sparse_attn.core.pdl import pdl_options, pdl_wait
 from sparse_attn.core.tensors import table
@@ -145,18 +147,16 @@ def keep_best(
     tl.store(counts + batch, tl.where(is_bad, -1, wanted), mask=key_head == 0)
 
 
-def plan_top(
-    scores: Tensor, lengths: Tensor, starts: Tensor | None, budget: Budget, block_size: int,
-    lists: Tensor, counts: Tensor, device: Device,
-) -> Launch:  # fmt: skip
-    """The launch that fills contiguous `lists` and `counts`."""
-    (batch, key_heads, blocks), uses_pdl = scores.shape, device.has_pdl
+def plan_top(call: TopCall, results: Sequence[Tensor], device: Device) -> list[Launch]:
+    """The launch that fills the lists and their counts, from contiguous scores."""
+    (batch, key_heads, blocks), (lists, counts) = call.scores.shape, results
     held = min(max(LEAST_HELD, triton.next_power_of_2(blocks)), MOST_HELD)
     args = (
-        scores.contiguous(), lists, counts, table(lengths), table(starts),
-        Budget(*do_not_specialize(*budget)), key_heads, blocks, lists.shape[2], block_size, held, uses_pdl,
+        call.scores, lists, counts, table(call.lengths), table(call.starts),
+        Budget(*do_not_specialize(*call.budget)), key_heads, blocks, lists.shape[2],
+        call.block_size, held, device.has_pdl,
     )  # fmt: skip
-    options = {"num_warps": 4 if held <= 2048 else 8} | pdl_options(uses_pdl)
+    options = {"num_warps": 4 if held <= 2048 else 8} | pdl_options(device.has_pdl)
     if held == 4096 and device.capability:
         options["maxnreg"] = 168  # ptxas would stop at 128, and spill
-    return Launch(keep_best, batch * key_heads, args, options)
+    return [Launch(keep_best, batch * key_heads, args, options)]

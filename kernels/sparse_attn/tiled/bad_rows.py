@@ -18,12 +18,20 @@ from sparse_attn.runtime.launch import Launch, do_not_specialize
 TOKENS, CHANNELS = tl.constexpr(16), tl.constexpr(64)  # that are filled at once
 
 
-class Range(NamedTuple):
+class Limits(NamedTuple):
     """Numbers on the device, and the least and the most that are right."""
 
     numbers: Any  # broadcasts to [batch, head]
     least: int
     most: int  # -1 is no limit
+
+
+class Guard(NamedTuple):
+    """A call that is safe to run, and the launches that go before and after its own."""
+
+    call: Any
+    before: list[Launch]
+    after: list[Launch]
 
 
 class Target(NamedTuple):
@@ -63,12 +71,12 @@ def spoil_bad_rows(targets, ranges, heads):
             fill_tokens(targets[i], batch, head, 0, float("nan"))
 
 
-def plan_bad_rows(results: Sequence[Tensor], ranges: Sequence[Range]) -> list[Launch]:
+def plan_bad_rows(results: Sequence[Tensor], ranges: Sequence[Limits]) -> list[Launch]:
     """The launch that follows the one that fills `results`. With no range, there is none."""
     if not ranges:
         return []
     batch, heads = results[0].shape[:2]
     tables = tuple(
-        Range(table(x.expand(batch, heads)), *do_not_specialize(*ends)) for x, *ends in ranges
+        Limits(table(x.expand(batch, heads)), *do_not_specialize(*ends)) for x, *ends in ranges
     )
     return [Launch(spoil_bad_rows, batch * heads, (tuple(map(target, results)), tables, heads), {})]

@@ -7,20 +7,17 @@ With weights P = softmax(logits) and the output O = P V:
 
 P is recomputed from the lse. One kernel owns a tile of queries and sums dQ over keys; a second
 owns a tile of keys and sums dK and dV over queries. No two programs add to one number, so the
-result has the same bits every time. A pattern supplies the walk, and each pair's masked logits.
+result has the same bits every time. A pattern says which pairs of tiles meet.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from sparse_attn.core.numerics import add_product, at_most, row_products
 from sparse_attn.core.softmax import LOG2_E, NEG_INF
-from sparse_attn.core.tensors import entry, load_rows, row_starts, view
+from sparse_attn.core.tensors import entry, load_rows, row_starts
 
 
 class Saved(NamedTuple):
@@ -30,7 +27,7 @@ class Saved(NamedTuple):
     k: Any
     v: Any
     grad_out: Any
-    log_sums: Any  # the query kernel writes these three, and the key kernel reads them
+    log_sums: Any  # the dQ kernel writes these three, and the dK/dV kernel reads them
     deltas: Any
     norms: Any  # or None: see `finish_queries`
 
@@ -38,32 +35,11 @@ class Saved(NamedTuple):
 class Queries(NamedTuple):
     """A tile of queries, and all that the backward pass needs of them."""
 
-    rows: tl.tensor  # [queries, key size]
-    grad_out: tl.tensor  # [queries, value size]
+    rows: tl.tensor  # [queries, head_dim]
+    grad_out: tl.tensor  # [queries, head_dim_v]
     log_sum: tl.tensor  # [queries], in base 2; +inf where there are no keys, so that P is 0
     delta: tl.tensor  # [queries]
     norm: tl.tensor  # [queries], a factor on the recomputed weights that is very nearly 1
-
-
-def wide_rows(upstream: Sequence[Tensor]) -> list[Tensor]:
-    """The gradients of the output and the lse. After `out.sum()`, the first has to be copied.
-
-    Its channels have the stride 0 there, and would load one number at a time.
-    """
-    grad_out, grad_lse = upstream
-    return [grad_out if grad_out.stride(-1) == 1 else grad_out.contiguous(), grad_lse]
-
-
-def save(
-    q: Tensor, k: Tensor, v: Tensor, grad_out: Tensor, is_packed: bool = False,
-    is_biased: bool = False,
-) -> Saved:  # fmt: skip
-    """With room for three numbers a query, whose tokens are consecutive and aligned."""
-    batch, heads, tokens, _ = q.shape
-    shape = (3, 1 if is_packed else batch, heads, 16 * triton.cdiv(tokens, 16))
-    log_sums, deltas, norms = q.new_empty(shape, dtype=torch.float32).expand(-1, batch, -1, -1)
-    views = map(view, (q, k, v, grad_out, log_sums, deltas))
-    return Saved._make([*views, view(norms) if q.dtype == torch.float32 or is_biased else None])
 
 
 @triton.jit
@@ -86,7 +62,7 @@ def prepare_queries(saved, results, batch, head, tokens, valid, CONFIG: tl.const
 
 @triton.jit
 def finish_queries(saved, grad_q, row_sum, batch, head, tokens, valid):
-    """Correct dQ, and the key kernel's weights, for the rounding of the lse.
+    """Correct dQ, and the dK/dV kernel's weights, for the rounding of the lse.
 
     That rounding makes a row's recomputed weights miss a sum of 1. It matters in fp32, and where a
     bias makes the lse huge.
@@ -99,18 +75,14 @@ def finish_queries(saved, grad_q, row_sum, batch, head, tokens, valid):
 
 
 @triton.jit
-def load_queries(saved, batch, head, tokens, valid, CONFIG: tl.constexpr):
-    """A tile of queries that `prepare_queries` has been over."""
+def load_prepared(saved, loaded, batch, head, tokens, valid):
+    """Rows of q and dO, with what `prepare_queries` stored. Those not valid get no weights."""
+    log_sum = tl.load(row_starts(saved.log_sums, batch, head, tokens), mask=valid, other=0.0)
+    delta = tl.load(row_starts(saved.deltas, batch, head, tokens), mask=valid, other=0.0)
     norm = tl.full(tokens.shape, 1.0, tl.float32)
     if saved.norms is not None:
         norm = tl.load(row_starts(saved.norms, batch, head, tokens), mask=valid, other=1.0)
-    return Queries(
-        load_rows(saved.q, batch, head, tokens, valid, CONFIG.head_dim),
-        load_rows(saved.grad_out, batch, head, tokens, valid, CONFIG.head_dim_v),
-        tl.load(row_starts(saved.log_sums, batch, head, tokens), mask=valid, other=0.0),
-        tl.load(row_starts(saved.deltas, batch, head, tokens), mask=valid, other=0.0),
-        norm,
-    )
+    return Queries(loaded[0], loaded[1], tl.where(valid, log_sum, -NEG_INF), delta, norm)
 
 
 @triton.jit

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from sparse_attn.ops.sliding_tile import checked_tiles
 from sparse_attn.runtime import checks
 from sparse_attn.runtime.checks import Triple
-from sparse_attn.tile.arguments import checked_call
 from sparse_attn.window_search import geometry
 from sparse_attn.window_search.attend import attend
 from sparse_attn.window_search.strategy import WindowStrategy
@@ -76,7 +76,7 @@ class WindowSearch:
             The dense output, for the model to go on with. It has no gradient.
         """
         place = checks.integer("step", step, 0), checks.integer("layer", layer, 0)
-        checked_call(q, k, v, self.canvas, self.tile, self._full, text_lengths, scale=scale)
+        checked_tiles(q, k, v, self.canvas, self.tile, self._full, text_lengths, scale=scale)
         heads = len(next(iter(self._squares.values()))) if self._squares else q.shape[2]
         if len(q) == 0:  # it would measure no error under any window
             raise ValueError("q must have a sample to observe, got an empty batch")

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_attn.decoding.arguments import checked_call
 from sparse_attn.integrations.transformers.packing import Documents
 from sparse_attn.integrations.transformers.refusals import check_options
 from sparse_attn.ops.attention import attention
-from sparse_attn.ops.decode import attend as attend_listed
-from sparse_attn.ops.decode import decode
-from sparse_attn.ops.select import select_blocks
+from sparse_attn.ops.decode import DECODE, decode
+from sparse_attn.ops.decode_checks import checked_decode
+from sparse_attn.ops.select import select
+from sparse_attn.ops.selection_checks import contents
+from sparse_attn.runtime.plans import planned
 
 NAME = "sparse_attn"
 FEW_TOKENS, LONG_CACHE = 64, 4096  # the dense kernel would have too few programs for such a call
@@ -54,17 +55,26 @@ def attend(
         if not is_dense:
             if training["dropout_p"]:
                 raise ValueError("attention_dropout is not supported in decoding: call eval()")
-            blocks, counts, _ = select_blocks(
-                q, summaries, ends, settings.budget, min_blocks=settings.min_blocks,
-                first=settings.first, recent=settings.recent, **shared,
-            )  # fmt: skip
-            call = checked_call(q, k, v, ends, blocks, block_counts=counts, **shared)
-            return attend_listed(call._replace(is_distinct=True))[0]
+            choice = settings.budget, settings.min_blocks, settings.first, settings.recent
+            k, v = cache_layer.whole(k, v)
+            return attend_best(q, k, v, starts, ends, scale, *contents(summaries), *choice)
 
     is_short = tokens == 1 or (tokens <= FEW_TOKENS and k.shape[1] >= LONG_CACHE)
     if is_short and not (training["dropout_p"] or torch.is_grad_enabled()):
+        k, v = (k, v) if cache_layer is None else cache_layer.whole(k, v)
         return decode(q, k, v, ends, **shared)
     return attention(q, k, v, causal=True, lengths=ends, **shared, **training)
+
+
+@planned
+def attend_best(
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, ends: Tensor, scale: float | None,
+    summaries: Tensor, covered: Tensor, block_size: int, *budget: Any,
+) -> Tensor:  # fmt: skip
+    """Choose blocks, and attend to them."""
+    blocks, counts, _ = select(q, summaries, covered, block_size, ends, starts, scale, *budget)
+    call = checked_decode(q, k, v, ends, blocks, block_size, None, counts, scale, starts=starts)
+    return DECODE(call._replace(is_distinct=True))[0]
 
 
 def attend_packed(

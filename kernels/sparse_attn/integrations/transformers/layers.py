@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, StaticLayer
 
-from sparse_attn.ops.select import summarize_blocks, update_summaries
+from sparse_attn.ops.summaries import summarize_blocks, update_summaries
 from sparse_attn.selection.summaries import PARTS, Summaries
 
 SPARE = 256  # tokens of room in a new buffer, or an eighth of its contents if that is more
@@ -43,6 +43,10 @@ class Follower(CacheLayerMixin):
     def all_keys(self) -> Tensor:
         """[B, Hk, capacity, D], with the room that is still empty."""
         return self.keys
+
+    def whole(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """[B, S, Hk, D] views of the keys and values, with any room that is still empty."""
+        return k, v
 
     def note_update(self) -> None:
         """Before a write: notice an update that was never summarised, or an edit in place."""
@@ -137,6 +141,14 @@ class GrowingLayer(Follower, DynamicLayer):
 
     def all_keys(self) -> Tensor:
         return self.buffers[0] if self._has_room(0) else self.keys
+
+    def whole(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """The buffers keep their shape from step to step, so one plan serves every step."""
+        if torch.compiler.is_compiling() or not self.buffers:
+            return k, v
+        keys, values = [x.transpose(1, 2) for x in self.buffers]
+        is_ours = (k.data_ptr(), v.data_ptr()) == (keys.data_ptr(), values.data_ptr())
+        return (keys, values) if is_ours else (k, v)
 
     def _has_room(self, tokens: int) -> bool:
         """False too if anything has replaced the keys or the values with another tensor."""

@@ -27,10 +27,10 @@ def afresh(number):
 
 
 @gluon.jit
-def past(columns, first):
-    """[rows, columns] in a product's layout: each column's number, less its row's `first`.
+def fresh_columns(columns):
+    """The same column numbers, in a product's layout, with nothing computed from them before here.
 
     Two bits of a column's number come from the thread, and the others from the register. Kept
     apart, the others are constants. Together they would fill 32 registers for the whole loop.
     """
-    return (columns & ~6)[None, :] - (first[:, None] - (columns & 6)[None, :])
+    return (columns & ~6) + ((columns & 6) + afresh(gl.to_tensor(0)) & 6)

@@ -2,20 +2,21 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
 
 import torch
 import triton
+from torch import Tensor
 
 from sparse_attn.core.tma import is_addressable
 from sparse_attn.runtime.device import Device, release
+from sparse_attn.tiled.attention import Attention
 
 QUERIES = 128  # for one program: 64 for each of two warpgroups
 KEYS = 128  # for one step
 BACKWARD_QUERIES = 64  # for one step of the backward kernel, whose programs own KEYS keys
 HEAD_SIZES = (64, 128)
 TRITON_RELEASES = (3, 6), (3, 7), (3, 8), (3, 9)  # Gluon is experimental: see `releases`
-# A multiprocessor has 512 registers for each thread of a warpgroup. The producer gives most of
+# An SM has 512 registers for each thread of a warpgroup. The producer gives most of
 # its third to the consumers.
 OPTIONS = {"num_warps": 4, "maxnreg": 168}
 
@@ -24,17 +25,34 @@ def has_pipeline(device: Device) -> bool:
     return device.is_hopper and release(triton.__version__) in TRITON_RELEASES
 
 
-def takes(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, device: Device, backend: str,
-    lacking: list[str], is_faster: bool,
-) -> bool:  # fmt: skip
-    """Whether the pipeline gets a call. `lacking` is what the pattern needs and the call lacks."""
-    if backend == "triton":
+def takes_forward(attention: Attention, device: Device, backend: str) -> bool:
+    """Whether the pipeline gets a call. If it was forced and cannot take it, this raises."""
+    if backend == "triton" or not attention.k.shape[2]:
         return False
-    needs = lacking[0] if lacking else obstacle(q, k, v, device)
+    needs = _lacking(attention) or obstacle(*attention[:3], device)
     if needs and backend == "hopper":
         raise ValueError(f"the hopper back end needs {needs}")
-    return not needs and (is_faster or backend == "hopper")
+    return not needs and (backend == "hopper" or not attention.is_short)
+
+
+def takes_backward(attention: Attention, grad_out: Tensor, device: Device, backend: str) -> bool:
+    """Whether the fused kernel gets a call. The portable ones take what it cannot."""
+    q, k, v = attention[:3]
+    if backend == "triton" or (attention.is_short and backend != "hopper") or not k.shape[2]:
+        return False
+    if attention.score_mod().common.inner is not None or _lacking(attention):
+        return False
+    return not obstacle(q, k, v, device) and k.shape[3] == v.shape[3] and is_addressable(grad_out)
+
+
+def _lacking(attention: Attention) -> str | None:
+    extras = {
+        "bias": attention.bias,
+        "alibi_slopes": attention.slopes,
+        "dropout": attention.dropout,
+    }
+    needs = [f"a call with no {name}" for name, x in extras.items() if x is not None]
+    return needs[0] if needs else attention.hopper_needs
 
 
 def backward_backend(backend: str, deterministic: bool) -> str:
@@ -47,17 +65,7 @@ def backward_backend(backend: str, deterministic: bool) -> str:
     return "triton" if deterministic or (is_on and not is_excused) else backend
 
 
-def takes_backward(
-    tensors: Sequence[torch.Tensor], device: Device, backend: str, is_faster: bool
-) -> bool:
-    """Whether the fused kernel can take q, k, v and dO. The portable ones take what it cannot."""
-    q, k, v, grad_out = tensors
-    if backend == "triton" or not (is_faster or backend == "hopper") or obstacle(q, k, v, device):
-        return False
-    return k.shape[3] == v.shape[3] and is_addressable(grad_out)
-
-
-def obstacle(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, device: Device) -> str | None:
+def obstacle(q: Tensor, k: Tensor, v: Tensor, device: Device) -> str | None:
     """What the pipeline needs and these [batch, head, token, channel] tensors lack, if anything."""
     if not device.is_hopper:
         return "a Hopper GPU (sm_90), without TRITON_INTERPRET"

@@ -1,1 +1,0 @@
-"""Many queries, bound by arithmetic: dense attention, forward and backward."""

@@ -1,1 +1,0 @@
-"""Many queries, bound by arithmetic: sliding tile attention over a video."""

@@ -1,0 +1,65 @@
+"""The launches of the Hopper kernels. Importing this module imports Gluon."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from sparse_attn.core.fill import plan_fill
+from sparse_attn.core.tensors import View
+from sparse_attn.core.tma import Box, batch_head_axis
+from sparse_attn.runtime.device import Device
+from sparse_attn.runtime.launch import DoNotSpecialize, Launch
+from sparse_attn.runtime.recording import empty
+from sparse_attn.tiled.attention import Attention
+from sparse_attn.tiled.gradients import Saved
+from sparse_attn.tiled.hopper import support
+from sparse_attn.tiled.hopper.backward import backward_hopper
+from sparse_attn.tiled.hopper.copies import descriptor
+from sparse_attn.tiled.hopper.dq_accum import ACCUM_ROWS, Sizes, postprocess, preprocess
+from sparse_attn.tiled.hopper.forward import forward_hopper
+from sparse_attn.tiled.hopper.scheduler import TileScheduler
+from sparse_attn.tiled.pattern import Blocks
+
+
+def _descriptors(x: Tensor, boxes: Sequence[Box]) -> list[Any]:
+    """For segment 0, and for segment 1 or None."""
+    return [*(descriptor(x, box) for box in boxes), None][:2]
+
+
+def plan_hopper_forward(attention: Attention, results: Any, device: Device) -> list[Launch]:
+    q, k, v = attention[:3]
+    tiling, config = attention.lay_out(Blocks(support.QUERIES, support.KEYS, False, True))
+    scheduler = TileScheduler(empty(q, (1,), torch.int32), DoNotSpecialize(tiling.tiles))
+    args = (
+        *_descriptors(q, tiling.row_boxes), *_descriptors(k, tiling.column_boxes),
+        *_descriptors(v, tiling.column_boxes), tuple(batch_head_axis(x).steps for x in (q, k, v)),
+        results, scheduler, tiling.problem, attention.score_mod().common, config,
+    )  # fmt: skip
+    programs = min(tiling.tiles, device.sm_count)
+    return [plan_fill(scheduler.counter), Launch(forward_hopper, programs, args, support.OPTIONS)]
+
+
+def plan_hopper_backward(
+    attention: Attention, saved: Saved, forward: Any, grads: Sequence[View]
+) -> list[Launch]:
+    """forward: the output, the lse and its gradient. grads: of q, k and v."""
+    (batch, heads, tokens, size), factor = attention.q.shape, attention.factor
+    rows = (1 if attention.is_packed else batch) * heads
+    dq_accum = empty(attention.q, (rows * saved.log_sums.data.shape[2], size), torch.float32)
+    programs, rest = rows * triton.cdiv(tokens, ACCUM_ROWS.value), (dq_accum, heads, tokens)
+
+    tiling, config = attention.lay_out(Blocks(support.KEYS, support.BACKWARD_QUERIES, True, True))
+    results = dq_accum, *grads[1:], attention.score_mod().common.outer, factor
+    args = (
+        *_descriptors(attention.q, tiling.column_boxes),
+        *_descriptors(saved.grad_out.data, tiling.column_boxes),
+        saved, results, tiling.problem, config,
+    )  # fmt: skip
+    return [
+        Launch(preprocess, programs, (saved, forward, *rest, Sizes(size, size)), {}),
+        Launch(backward_hopper, tiling.tiles, args, support.OPTIONS),
+        Launch(postprocess, programs, (saved, grads[0], factor, *rest, size), {}),
+    ]

@@ -1,0 +1,126 @@
+"""The backward kernel's shared memory, and the products that it starts from there."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+)
+
+from sparse_attn.tiled.hopper import releases, support
+from sparse_attn.tiled.hopper.layouts import product_layout
+from sparse_attn.tiled.hopper.pipeline import (
+    PLAIN,
+    Pipeline,
+    barriers,
+    consumer_wait,
+    make_pipeline,
+    producer_wait,
+)
+
+ROWS = gl.constexpr(support.KEYS // 2)  # keys of one warpgroup
+BLOCK_N = gl.constexpr(support.BACKWARD_QUERIES)
+STAGES, EXCHANGE_STAGES = gl.constexpr(3), gl.constexpr(2)
+NUMBER_STAGES = gl.constexpr(STAGES.value + 1)  # dQ is one step late
+
+
+class BackwardShared(NamedTuple):
+    k: Any  # [1, keys, channels]; see `whole`
+    v: Any
+    queries: Pipeline  # whose barriers also guard the next four
+    grad_outs: Any
+    log_sums: Any
+    deltas: Any
+    numbers: Any  # of the queries' rows in dq_accum; -1 for a query that does not count
+    exchange: Pipeline  # dlogits, [keys, queries]
+
+
+@gluon.jit
+def make_shared(dtype: gl.constexpr, SIZE: gl.constexpr):
+    HALVES: gl.constexpr = gl.NVMMASharedLayout(SIZE, 16)  # swizzled within half of the channels
+    queries = make_pipeline(dtype, STAGES, BLOCK_N, SIZE)
+    EXCHANGE: gl.constexpr = gl.NVMMASharedLayout(128, 16)
+    exchange = gl.allocate_shared_memory(dtype, [EXCHANGE_STAGES, 2 * ROWS, BLOCK_N], EXCHANGE)
+    return BackwardShared(
+        gl.allocate_shared_memory(dtype, [1, 2 * ROWS, SIZE], HALVES),
+        gl.allocate_shared_memory(dtype, [1, 2 * ROWS, SIZE], queries.buffers.layout),
+        queries,
+        gl.allocate_shared_memory(dtype, [STAGES, BLOCK_N, SIZE], queries.buffers.layout),
+        gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_N], PLAIN),
+        gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_N], PLAIN),
+        gl.allocate_shared_memory(gl.int32, [NUMBER_STAGES, BLOCK_N], PLAIN),
+        Pipeline(exchange, barriers(EXCHANGE_STAGES, 2), barriers(EXCHANGE_STAGES, 2)),
+    )
+
+
+@gluon.constexpr_function
+def fours_layout(columns: int) -> gl.DistributedLinearLayout:
+    """A product's layout, with its channels in the order of `dq_accum`."""
+    beyond = [[0, 1 << power] for power in range(4, columns.bit_length() - 1)]
+    lanes = [[0, 4], [0, 8], [1, 0], [2, 0], [4, 0]]
+    registers = [[0, 1], [0, 2], [8, 0], *beyond]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, columns])
+
+
+@gluon.jit
+def whole(tile, done):
+    """The one tile of a buffer, at an index that is 0 but seems to change with the steps done.
+
+    The compiler would otherwise keep the addresses of its 24 pieces in registers, and spill.
+    """
+    return tile.index(done >> 31)
+
+
+@gluon.jit
+def start_product(own, done, columns, WARPGROUP: gl.constexpr):
+    """Start the product of this warpgroup's keys or values with a step's queries or dO."""
+    blank = gl.full([ROWS, BLOCK_N], 0.0, gl.float32, product_layout(BLOCK_N))
+    rows = whole(own, done).slice(WARPGROUP * ROWS, ROWS)
+    return warpgroup_mma(rows, columns.permute((1, 0)), blank, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def start_grad_q(shared, step, WARPGROUP: gl.constexpr):
+    """Start this warpgroup's half of a step's dQ. That of step -1 is junk."""
+    HALF: gl.constexpr = shared.k.shape[2] // 2
+    grad_logits = consumer_wait(shared.exchange, step + 2 * EXCHANGE_STAGES).permute((1, 0))
+    keys = whole(shared.k, step + 1).slice(WARPGROUP * HALF, HALF, dim=1)
+    blank = gl.full([BLOCK_N, HALF], 0.0, gl.float32, product_layout(HALF))
+    return warpgroup_mma(grad_logits, keys, blank, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def row_numbers(shared, step):
+    """Where a step's dQ goes. That of step -1 goes nowhere."""
+    OF_ROWS: gl.constexpr = gl.SliceLayout(1, fours_layout(shared.k.shape[2] // 2))
+    numbers = shared.numbers.index((step + NUMBER_STAGES) % NUMBER_STAGES).load(OF_ROWS)
+    return gl.where(step >= 0, numbers, -1)
+
+
+@gluon.jit
+def add_grad_q(grad_q, dq_accum, numbers, WARPGROUP: gl.constexpr):
+    HALF: gl.constexpr = grad_q.shape[1]
+    FOURS: gl.constexpr = fours_layout(HALF)
+    grad_q = (
+        grad_q.reshape(BLOCK_N, HALF // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(BLOCK_N, HALF)
+    )
+    starts = dq_accum + numbers.to(gl.int64) * (2 * HALF) + WARPGROUP * HALF
+    channels = gl.arange(0, HALF, gl.SliceLayout(0, FOURS))[None, :]
+    addresses = (
+        starts[:, None] + channels % 16 + channels // 16 * 16
+    )  # kept apart, as in `fresh_columns`
+    grad_q = gl.convert_layout(grad_q, FOURS, assert_trivial=True)
+    gl.atomic_add(addresses, grad_q, mask=numbers[:, None] >= 0, sem="relaxed")
+
+
+@gluon.jit
+def share_ds(shared, step, grad_logits, WARPGROUP: gl.constexpr):
+    """Put this warpgroup's dlogits where the tensor cores of both can read them."""
+    stage = producer_wait(shared.exchange, step)
+    shared.exchange.buffers.index(stage).slice(WARPGROUP * ROWS, ROWS).store(grad_logits)
+    fence_async_shared()
+    releases.barrier()
+    mbarrier.arrive(shared.exchange.full.index(stage))
