@@ -122,11 +122,12 @@ def rows(work, lanes, CONFIG: tl.constexpr):
 
 @triton.jit
 def begin(work, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
-    """The cursor is a box's corner, or in the line a step's first token."""
+    """The cursor is a box's corner, or how far into the line a step starts."""
     if SEGMENT == LINE:
         # Only the first step overhangs, and into the video. Past the valid text there may be NaN.
-        steps = tl.cdiv(work.line_end - work.line_first, CONFIG.BLOCK_N)
-        return steps, (work.line_end - steps * CONFIG.BLOCK_N,)
+        length = work.line_end - work.line_first
+        steps = tl.cdiv(length, CONFIG.BLOCK_N)
+        return steps, length - steps * CONFIG.BLOCK_N
     else:
         BOX: tl.constexpr = CONFIG.shape.column_box
         nt, nh, nw = [tl.cdiv(work.spans[a].end - work.spans[a].first, BOX[a]) for a in (0, 1, 2)]
@@ -135,14 +136,14 @@ def begin(work, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def advance(work, corner, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
+def advance(work, cursor, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
     """In the window, three loops are made one, like an odometer."""
     if SEGMENT == LINE:
-        return (corner[0] + CONFIG.BLOCK_N,)
+        return cursor + CONFIG.BLOCK_N
     else:
         BOX: tl.constexpr = CONFIG.shape.column_box
         _, height, width = work.spans
-        t, h, w = corner[0], corner[1], corner[2] + BOX[2]
+        t, h, w = cursor[0], cursor[1], cursor[2] + BOX[2]
         w_wraps = w >= width.end
         h = tl.where(w_wraps, h + BOX[1], h)
         h_wraps = h >= height.end
@@ -151,36 +152,36 @@ def advance(work, corner, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def columns(work, corner, lanes, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
+def columns(work, cursor, lanes, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
     if SEGMENT == LINE:
-        return corner[0] + lanes, lanes >= work.line_first - corner[0]
+        return work.line_first + cursor + lanes, lanes >= -cursor
     else:
         end = [span.end for span in work.spans]
-        cells, is_inside = box_cells(corner, end, lanes, tl.constexpr(CONFIG.shape.column_box))
+        cells, is_inside = box_cells(cursor, end, lanes, tl.constexpr(CONFIG.shape.column_box))
         valid = is_inside if CONFIG.shape.overhangs else everywhere(lanes)
         return token_numbers(cells, work.canvas, CONFIG), valid
 
 
 @triton.jit
-def is_full(work, corner, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
+def is_full(work, cursor, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
     """A line can lack only its first columns, and a box that lacks any lacks its last."""
     LANE: tl.constexpr = 0 if SEGMENT == LINE else CONFIG.BLOCK_N - 1
-    return columns(work, corner, LANE, SEGMENT, CONFIG)[1]
+    return columns(work, cursor, LANE, SEGMENT, CONFIG)[1]
 
 
 @triton.jit
-def always(work, corner, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
+def always(work, cursor, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
     return True
 
 
 @triton.jit
-def unmasked(work, corner, rows, columns, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
+def unmasked(work, cursor, rows, columns, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
     return everywhere(columns)
 
 
 @triton.jit
-def coords(work, corner, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
-    return corner
+def coords(work, cursor, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
+    return (work.line_first + cursor,) if SEGMENT == LINE else cursor
 
 
 @triton.jit

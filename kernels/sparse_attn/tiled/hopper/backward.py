@@ -137,6 +137,7 @@ def consume(shared, saved, work, problem, results, WARPGROUP: gl.constexpr, CONF
 
     grad_q = warpgroup_mma_wait(0, deps=[start_grad_q(shared, done - 1, WARPGROUP)])
     add_grad_q(grad_q, dq_accum, row_numbers(shared, done - 1), WARPGROUP)
+    work = CONFIG.pattern.tile(problem, afresh(gl.program_id(0)), 0, CONFIG)  # frees its registers
     write_keys(dk, grad_k * factor, shared.v, work, WARPGROUP, CONFIG)
     write_keys(dv, grad_v, shared.v, work, WARPGROUP, CONFIG)
 

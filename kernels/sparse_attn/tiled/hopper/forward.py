@@ -5,7 +5,7 @@ turns on the tensor cores. In its turn, a warpgroup starts this step's q·k prod
 before's value product; then it does its softmax while the other has its turn.
 
 Programs are persistent (see `scheduler`), so one tile's first copies overlap the end of the last.
-A tile with no steps takes one all the same, and throws its result away.
+A tile with no steps takes one all the same, with every key masked.
 """
 
 from typing import Any, NamedTuple
@@ -97,7 +97,7 @@ def consume(
         steps = begin_steps(work, CONFIG)
         done, count = uniform(done), uniform(gl.maximum(steps.total, 1))
         state = attend(shared, (tiles_done, done, count), work, steps, score_mod, WARPGROUP, CONFIG)
-        write(state, steps.total > 0, results, work, WARPGROUP, CONFIG)
+        write(state, results, work, WARPGROUP, CONFIG)
         tiles_done, done = tiles_done + 1, done + count
         index = wait_for_tile(shared.index, shared.q, tiles_done)
 
@@ -126,6 +126,7 @@ def attend(shared, counts, work, steps, score_mod, WARPGROUP: gl.constexpr, CONF
     consumer_release(shared.k, done)
     scores = apply_score_mod(scores, score_mod, work.batch, work.head, 0, CONFIG.precise)[0]
     scores, cursors = mask_step(scores, lanes, work, steps.cursors, steps.edge > 0, CONFIG)
+    scores = gl.where(steps.total > 0, scores, NEG_INF)
     weights, alpha, row_max, row_sum = softmax_weights(row_max, row_sum, scores, score_mod.outer)
     pending = gl.convert_layout(weights.to(keys.dtype), OPERAND)
 
@@ -157,12 +158,11 @@ def attend(shared, counts, work, steps, score_mod, WARPGROUP: gl.constexpr, CONF
 
 
 @gluon.jit
-def write(state, has_steps, results, work, WARPGROUP: gl.constexpr, CONFIG: gl.constexpr):
+def write(state, results, work, WARPGROUP: gl.constexpr, CONFIG: gl.constexpr):
     """Store a warpgroup's rows under a mask, which a TMA store could not apply."""
     out, lse = results
     result, log_sum = finish(state)
-    if not has_steps:
-        result, log_sum = gl.zeros_like(result), gl.full_like(log_sum, NEG_INF)
+    result = gl.where(state.row_sum[:, None] == 0.0, 0.0, result)  # a masked value may be NaN
     lanes = WARPGROUP * ROWS + gl.arange(0, ROWS, log_sum.type.layout)
     tokens, _, is_written = CONFIG.pattern.rows(work, lanes, CONFIG)
     gl.store(entry(lse, (work.batch, work.head, tokens)), log_sum, mask=is_written)
