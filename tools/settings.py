@@ -78,6 +78,7 @@ def hopper_calls(device: Device) -> Calls:
     for size in support.HEAD_SIZES:
         yield f"{MAIN} on Hopper, dense D={size}", dense(size)
         yield f"{MAIN} on Hopper, partial tiles D={size}", tiles(BF16, size)
+    yield f"{MAIN} on Hopper, partial tiles, no text", tiles(BF16, 128, text=0)
     yield "on Hopper, capped D=64", dense(64, **PADDED, softcap=30.0)
     yield "on Hopper, padded D=64", dense(64, **PADDED)
     yield "on Hopper, packed", dense(128, **PACKED)
@@ -112,7 +113,7 @@ def decoding_calls(device: Device) -> Calls:
         found = decode(half, 128, block_size=None, is_fp8=is_fp8, batch=crowd, num_splits=None)
         yield f"an uneven crowd, fp8={is_fp8}", found
     for count, size in ((2, 1), (8, 128), (16, 59), (32, 128), (100, 256)):
-        outs, lses = torch.empty(count, 3, 5, size), torch.empty(count, 3, 5)
+        outs, lses = torch.empty(count, 3, 99, size), torch.empty(count, 3, 99)
         launch = plan_combine(outs, lses, outs[0].half(), lses[0], device.has_pdl)
         yield f"{count} parts D={size}", [launch]
 

@@ -100,7 +100,7 @@ def plan_combine(
     if lses.ndim == 1:
         outs, lses = outs[:, None], lses[:, None]
     count, size = outs.shape[0], outs.shape[-1]
-    settings = combine_settings(count if split_offsets is None else 2 * count)
+    settings = combine_settings(count if split_offsets is None else 2 * count, lse.numel())
     channels = min(settings.channels, triton.next_power_of_2(size))
     sizes, strides = do_not_specialize(*lses.shape[1:]), do_not_specialize(*lses.stride())
     parts = Parts(view(outs), Table(lses, strides), sizes, DoNotSpecialize(count), split_offsets)

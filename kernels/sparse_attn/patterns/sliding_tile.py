@@ -164,9 +164,12 @@ def columns(work, cursor, lanes, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
 
 @triton.jit
 def is_full(work, cursor, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
-    """A line can lack only its first columns, and a box that lacks any lacks its last."""
-    LANE: tl.constexpr = 0 if SEGMENT == LINE else CONFIG.BLOCK_N - 1
-    return columns(work, cursor, LANE, SEGMENT, CONFIG)[1]
+    if SEGMENT == LINE:
+        return cursor >= 0
+    else:
+        BOX: tl.constexpr = CONFIG.shape.column_box
+        t, h, w = [cursor[a] + BOX[a] <= work.spans[a].end for a in (0, 1, 2)]
+        return t & h & w if CONFIG.shape.overhangs else True
 
 
 @triton.jit

@@ -113,6 +113,7 @@ class Config(NamedTuple):
     pattern: Pattern
     shape: Any
     segments: int
+    is_line: tuple[bool, ...]  # for each segment: whether its columns lie along one axis
     BLOCK_M: int
     BLOCK_N: int
     head_dim: int
