@@ -12,7 +12,7 @@ import triton.language as tl
 
 from sparse_attn.core.tensors import is_index
 from sparse_attn.patterns.sequences import find_tile
-from sparse_attn.tiled.pattern import Pattern, everywhere
+from sparse_attn.tiled.pattern import Pattern, everywhere, past
 
 MASKED = tl.constexpr(1)
 
@@ -136,7 +136,7 @@ def mask(work, block, rows, columns, SEGMENT: tl.constexpr, CONFIG: tl.constexpr
         own, seen = work.rows.first + rows, work.columns.seen
         first = tl.maximum(own - work.columns.before, seen.first)
         count = tl.maximum(tl.minimum(own + work.columns.after + 1, seen.end) - first, 0)
-        return is_index(columns + (work.columns.origin + block * CONFIG.BLOCK_N - first), count)
+        return is_index(past(columns, first - work.columns.origin - block * CONFIG.BLOCK_N), count)
     else:
         return everywhere(columns)
 

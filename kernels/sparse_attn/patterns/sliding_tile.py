@@ -20,7 +20,7 @@ from sparse_attn.patterns.canvas import (
     token_numbers,
     window_span,
 )
-from sparse_attn.tiled.pattern import Pattern, everywhere
+from sparse_attn.tiled.pattern import Pattern, everywhere, past, valid_columns
 
 LINE = tl.constexpr(1)
 
@@ -163,6 +163,14 @@ def columns(work, cursor, lanes, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
 
 
 @triton.jit
+def mask(work, cursor, rows, columns, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
+    if SEGMENT == LINE:
+        return past(columns, -cursor) >= 0
+    else:
+        return valid_columns(work, cursor, rows, columns, SEGMENT, CONFIG)
+
+
+@triton.jit
 def is_full(work, cursor, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
     if SEGMENT == LINE:
         return cursor >= 0
@@ -197,5 +205,7 @@ def row_coords(work, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
 
 
 _SHARED = dict(rows=rows, begin=begin, advance=advance, columns=columns, coords=coords)
-SLIDING_TILE = Pattern(tile=query_tile, is_full=is_full, row_coords=row_coords, **_SHARED)
+SLIDING_TILE = Pattern(
+    tile=query_tile, mask=mask, is_full=is_full, row_coords=row_coords, **_SHARED
+)
 SLIDING_TILE_TRANSPOSE = Pattern(tile=key_tile, is_full=always, mask=unmasked, **_SHARED)

@@ -49,14 +49,12 @@ class Attention(NamedTuple):
         """The pattern's tiling for these block sizes, and what the kernel is compiled for."""
         tiling, group = self.tiling(blocks), self.q.shape[1] // self.k.shape[1]
         rows, columns = (self.k, self.q) if blocks.is_transposed else (self.q, self.k)
-        tiling = tiling._replace(
-            row_boxes=tiling.row_boxes or (line(rows.shape[2], blocks.BLOCK_M),),
-            column_boxes=tiling.column_boxes or (line(columns.shape[2], blocks.BLOCK_N),),
-        )
-        boxes = tiling.column_boxes[0], tiling.column_boxes[-1]
-        return tiling, Config(
-            tiling.pattern, tiling.shape, tiling.segments,
-            tuple(box.block[-1] == blocks.BLOCK_N for box in boxes), blocks.BLOCK_M, blocks.BLOCK_N,
+        config = Config(
+            tiling.pattern, tiling.shape, tiling.segments, blocks.BLOCK_M, blocks.BLOCK_N,
             self.k.shape[3], self.v.shape[3], group, 1 if tiling.heads_differ else group,
             needs_precise_tanh(self.q.dtype, self.softcap), blocks.is_hopper,
         )  # fmt: skip
+        return tiling._replace(
+            row_boxes=tiling.row_boxes or (line(rows.shape[2], blocks.BLOCK_M),),
+            column_boxes=tiling.column_boxes or (line(columns.shape[2], blocks.BLOCK_N),),
+        ), config

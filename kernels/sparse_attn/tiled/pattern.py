@@ -24,6 +24,16 @@ def everywhere(lanes):
 
 
 @triton.jit
+def past(lanes, first):
+    """`lanes - first`, for a mask. Spelled so, it saves Hopper 32 registers for the whole loop.
+
+    In a product's result, two bits of a column's lane come from the thread, and the others from
+    the register. Kept apart, the others are constants.
+    """
+    return (lanes & ~6) - (first - (lanes & 6))
+
+
+@triton.jit
 def next_number(work, cursor, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
     return cursor + 1
 
@@ -113,7 +123,6 @@ class Config(NamedTuple):
     pattern: Pattern
     shape: Any
     segments: int
-    is_line: tuple[bool, ...]  # for each segment: whether its columns lie along one axis
     BLOCK_M: int
     BLOCK_N: int
     head_dim: int

@@ -9,7 +9,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from sparse_attn.core.softmax import NEG_INF
-from sparse_attn.tiled.hopper.registers import fresh_columns
 
 
 class Steps(NamedTuple):
@@ -32,12 +31,8 @@ def begin_steps(work, CONFIG: gl.constexpr):
 def mask_segment(scores, lanes, work, cursor, SEGMENT: gl.constexpr, CONFIG: gl.constexpr):
     """A step that is full pays only a branch."""
     if not CONFIG.pattern.is_full(work, cursor, SEGMENT, CONFIG):
-        rows, columns = lanes
-        if CONFIG.segments - 1 == SEGMENT:  # in both of two branches, this would itself spill
-            columns = fresh_columns(columns)
-        visible = CONFIG.pattern.mask(
-            work, cursor, rows[:, None], columns[None, :], SEGMENT, CONFIG
-        )
+        rows, columns = lanes[0][:, None], lanes[1][None, :]
+        visible = CONFIG.pattern.mask(work, cursor, rows, columns, SEGMENT, CONFIG)
         scores = gl.where(visible, scores, NEG_INF)
     return scores, CONFIG.pattern.advance(work, cursor, SEGMENT, CONFIG)
 

@@ -109,9 +109,7 @@ def add_grad_q(grad_q, dq_accum, numbers, WARPGROUP: gl.constexpr):
     )
     starts = dq_accum + numbers.to(gl.int64) * (2 * HALF) + WARPGROUP * HALF
     channels = gl.arange(0, HALF, gl.SliceLayout(0, FOURS))[None, :]
-    addresses = (
-        starts[:, None] + channels % 16 + channels // 16 * 16
-    )  # kept apart, as in `fresh_columns`
+    addresses = starts[:, None] + channels % 16 + channels // 16 * 16  # kept apart, as in `past`
     grad_q = gl.convert_layout(grad_q, FOURS, assert_trivial=True)
     gl.atomic_add(addresses, grad_q, mask=numbers[:, None] >= 0, sem="relaxed")
 

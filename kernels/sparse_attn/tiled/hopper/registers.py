@@ -24,13 +24,3 @@ def afresh(number):
     """
     copy: gl.constexpr = "mov.b32 $0, $1;"
     return gl.inline_asm_elementwise(copy, "=r,r", [number], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def fresh_columns(columns):
-    """The same column numbers, in a product's layout, with nothing computed from them before here.
-
-    Two bits of a column's number come from the thread, and the others from the register. Kept
-    apart, the others are constants. Together they would fill 32 registers for the whole loop.
-    """
-    return (columns & ~6) + ((columns & 6) + afresh(gl.to_tensor(0)) & 6)
