@@ -26,7 +26,7 @@ from sparse_attn.tiled.steps import (
 
 class BiasGradient(NamedTuple):
     sums: Any  # a [batch, head, query, key] View, in fp32
-    sums_queries: Any  # a constexpr: one row of bias serves every query
+    sums_queries: Any  # True if one row of bias serves every query, or else None
     only_batch: int  # the launch serves this batch row and key head; -1 is all. See `plan.turns`
     only_head: int
 
@@ -140,7 +140,7 @@ def has_turn(grad_bias, batch, key_head):
 @triton.jit
 def add_bias_gradient(grad_bias, grad_logits, head, work, keys, queries):
     """Add a [keys, queries] tile. Other programs add to the same place if the bias is shared."""
-    if grad_bias.sums_queries:
+    if grad_bias.sums_queries is not None:
         addresses = pair_addresses(grad_bias.sums, work, head, work.sequence.q_base, keys.tokens)
         tl.atomic_add(addresses, tl.sum(grad_logits, 1), mask=keys.valid, sem="relaxed")
     else:
