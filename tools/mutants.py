@@ -66,7 +66,7 @@ MUTANTS = [
     Mutant("an update does not catch up", "selection/summaries.py",
            "tl.minimum(stale, last)", "last", "selection"),
     Mutant("offsets need not begin at 0", "patterns/offsets.py",
-           "tl.where(slots == 0, 0, tokens)", "tokens", "dense/test_bad_values.py"),
+           "tl.where(indices == 0, 0, tokens)", "tokens", "dense/test_bad_values.py"),
     Mutant("top-k keeps one tie too many", "selection/top.py",
            "before >> 16 < room", "before >> 16 <= room", "selection"),
     Mutant("a partial block's mean counts dead tokens", "selection/summaries.py",

@@ -4,7 +4,7 @@ Each of those loads needs the one before it. So the cursor reads the list two st
 page table one, and Triton can then load keys ahead as it would from plain addresses.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -21,7 +21,6 @@ UNKNOWN = tl.constexpr(MAX_TOKENS + MAX_TOKENS // 2)  # the same, for an entry o
 
 
 class Cursor(NamedTuple):
-    entries: Any  # the program's list
     firsts: tl.tensor  # the first token of each of the next step's runs
     page: tl.tensor  # and its page
     upcoming: tl.tensor  # the block numbers of the step after that
@@ -119,22 +118,22 @@ def gather_tokens(firsts, page, pages, row, CONFIG: tl.constexpr):
 
 @triton.jit
 def begin(cache, lists, work, CONFIG: tl.constexpr):
-    """The cursor before the program's first step."""
+    """The program's list, and the cursor before its first step."""
     entries = own_entries(lists, work, CONFIG)
     numbers = block_numbers(lists, entries, work.first, CONFIG)
     upcoming = block_numbers(lists, entries, work.first + 1, CONFIG)
     firsts, page = find_runs(numbers, cache.pages, work, work.first, CONFIG)
-    return Cursor(entries, firsts, page, upcoming, tl.full(firsts.shape, False, tl.int1))
+    return entries, Cursor(firsts, page, upcoming, tl.full(firsts.shape, False, tl.int1))
 
 
 @triton.jit
-def advance(cursor, cache, lists, work, step, CONFIG: tl.constexpr):
+def advance(cursor, entries, cache, lists, work, step, CONFIG: tl.constexpr):
     """This step's tokens, and the cursor for the next."""
     firsts, page = find_runs(cursor.upcoming, cache.pages, work, step + 1, CONFIG)
-    upcoming = block_numbers(lists, cursor.entries, step + 2, CONFIG)
+    upcoming = block_numbers(lists, entries, step + 2, CONFIG)
     is_bad = cursor.is_bad | bad_runs(cursor.firsts, cursor.page, cache.pages, work.row, CONFIG)
     tokens = gather_tokens(cursor.firsts, cursor.page, cache.pages, work.row, CONFIG)
-    return tokens, Cursor(cursor.entries, firsts, page, upcoming, is_bad)
+    return tokens, Cursor(firsts, page, upcoming, is_bad)
 
 
 @triton.jit

@@ -28,10 +28,10 @@ def decode_kernel(q, cache, lists, score_mod, out, grid, CONFIG: tl.constexpr):
     """Attend from one key head's queries to one split of its keys. The combine merges splits."""
     work = schedule(grid, cache, lists, CONFIG)
     queries, gain = load_queries(q, cache, work, CONFIG)
-    cursor = begin(cache, lists, work, CONFIG)
+    entries, cursor = begin(cache, lists, work, CONFIG)
     state = first_state(score_mod, work, CONFIG)
     for step in range(work.first, work.end):  # no branch in here, so Triton can load steps ahead
-        tokens, cursor = advance(cursor, cache, lists, work, step, CONFIG)
+        tokens, cursor = advance(cursor, entries, cache, lists, work, step, CONFIG)
         keys, values = load_kv(cache, work, tokens, queries.dtype, CONFIG)
         logits = step_logits(row_products(queries, keys) * gain, score_mod, work, tokens, CONFIG)
         state = softmax_update(state, logits, score_mod.common.outer, values)

@@ -81,10 +81,12 @@ def own_list(lists, batch, key_head, key_heads, first, end):
     address = entry(lists.blocks, (batch, key_head))
     stride = tl.cast(lists.blocks.strides[2], tl.int64)
     if lists.spare is not None:
-        own = Entries(address, stride, end)
+        own, has_repeats = Entries(address, stride, end), False
+        copy = lists.spare + (batch.to(tl.int64) * key_heads + key_head) * lists.width
         if not is_rising(own):
-            copy = lists.spare + (batch.to(tl.int64) * key_heads + key_head) * lists.width
-            if copy_without_repeats(own, first, copy):
-                tl.debug_barrier()  # each warp reads what the others have written
-                address, stride = copy, tl.cast(1, tl.int64)
+            has_repeats = copy_without_repeats(own, first, copy)
+            tl.debug_barrier()  # each warp reads what the others have written
+        # As integers, because AMD's compiler cannot choose between the pointers of two tensors.
+        chosen = tl.where(has_repeats, copy.to(tl.int64), address.to(tl.int64))
+        address, stride = chosen.to(address.dtype), tl.where(has_repeats, 1, stride)
     return Entries(address, stride, end)

@@ -26,7 +26,7 @@ from sparse_attn.tiled.steps import (
 
 class BiasGradient(NamedTuple):
     sums: Any  # a [batch, head, query, key] View, in fp32
-    sums_queries: Any  # True if one row of bias serves every query, or else None
+    sums_queries: Any  # a constexpr: one row of bias serves every query
     only_batch: int  # the launch serves this batch row and key head; -1 is all. See `plan.turns`
     only_head: int
 
@@ -140,9 +140,9 @@ def has_turn(grad_bias, batch, key_head):
 @triton.jit
 def add_bias_gradient(grad_bias, grad_logits, head, work, keys, queries):
     """Add a [keys, queries] tile. Other programs add to the same place if the bias is shared."""
-    if grad_bias.sums_queries is not None:
-        addresses = pair_addresses(grad_bias.sums, work, head, work.sequence.q_base, keys.tokens)
-        tl.atomic_add(addresses, tl.sum(grad_logits, 1), mask=keys.valid, sem="relaxed")
+    if grad_bias.sums_queries:
+        row = pair_addresses(grad_bias.sums, work, head, work.sequence.q_base, keys.tokens)
+        tl.atomic_add(row, tl.sum(grad_logits, 1), mask=keys.valid, sem="relaxed")
     else:
         tokens = queries.tokens[None, :], keys.tokens[:, None]
         addresses = pair_addresses(grad_bias.sums, work, head, tokens[0], tokens[1])

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -111,7 +112,7 @@ def plan_backward(
     launches = [_portable(dq_kernel, attention, settings.dq, saved, results, (k, v), device)]
     biases: list[BiasGradient | None] = [None]
     if (sums := tensors.grad_bias) is not None:
-        common = view(sums), sums.stride(2) == 0 or None
+        common = view(sums), tl.constexpr(sums.stride(2) == 0)
         order = turns(sums, k.shape[1], deterministic)
         biases = [BiasGradient(*common, *map(DoNotSpecialize, turn)) for turn in order]
     for bias in biases:
