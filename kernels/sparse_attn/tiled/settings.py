@@ -20,7 +20,7 @@ def _all(*settings: tuple[int, int, int, int]) -> AllSettings:
 
 
 # Each table is by the largest head size that an entry serves.
-HOPPER = {  # chosen by timing: three of these spill, and still beat the settings that do not
+HOPPER = {  # chosen by timing: two of these spill, and still beat the settings that do not
     64: _all((128, 64, 8, 3), (128, 64, 4, 3), (64, 64, 4, 3)),
     128: _all((128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
     256: _all((128, 64, 8, 2), (64, 32, 4, 2), (64, 16, 4, 2)),
