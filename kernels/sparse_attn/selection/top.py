@@ -157,6 +157,6 @@ def plan_top(call: TopCall, results: Sequence[Tensor], device: Device) -> list[L
         call.block_size, held, device.has_pdl,
     )  # fmt: skip
     options = {"num_warps": 4 if held <= 2048 else 8} | pdl_options(device.has_pdl)
-    if held == 4096 and device.capability:
-        options["maxnreg"] = 168  # ptxas would stop at 128, and spill
+    if device.capability and (held == 4096 or (held < 4096 and device.capability in (80, 100))):
+        options["maxnreg"] = 168  # ptxas would stop lower, and spill
     return [Launch(keep_best, batch * key_heads, args, options)]

@@ -22,7 +22,7 @@ from sparse_attn.tiled.forward import forward_kernel
 from sparse_attn.tiled.gradients import Saved
 from sparse_attn.tiled.hopper import support
 from sparse_attn.tiled.pattern import Blocks
-from sparse_attn.tiled.settings import HOPPER
+from sparse_attn.tiled.settings import HOPPER, SMALL_MEMORY
 from sparse_attn.tiled.steps import source
 
 
@@ -54,6 +54,8 @@ def _portable(
     options = settings.options
     if device.is_hopper and settings is HOPPER[64].forward and score_mod.common.inner is None:
         options["maxnreg"] = 128  # so that two programs fit on an SM
+    elif device.capability and settings is SMALL_MEMORY[128].dq:
+        options["maxnreg"] = 255  # ptxas would stop at 168, and spill
     return Launch(kernel, tiling.tiles, args, options)
 
 

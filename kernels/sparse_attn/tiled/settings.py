@@ -40,6 +40,7 @@ SMALL_MEMORY = {  # 99 KiB or more: A100, RTX 30 to 50 series, L4
     128: _all((128, 64, 8, 2), (64, 32, 4, 2), (64, 16, 4, 2)),
     256: _all((64, 32, 4, 2), (32, 32, 4, 1), (32, 32, 4, 1)),
 }
+A100 = SMALL_MEMORY | {128: SMALL_MEMORY[128]._replace(dkv=Settings(64, 16, 8, 2))}  # or it spills
 COMPACT = {  # for short sequences, and where a bias or dropout needs the room
     64: _all((64, 64, 4, 2), (64, 64, 4, 2), (64, 32, 4, 2)),
     128: _all((64, 64, 4, 2), (64, 32, 4, 2), (64, 32, 4, 2)),
@@ -70,7 +71,7 @@ def tiled_settings(
     elif is_compact:
         table = COMPACT
     elif not device.has_large_memory:
-        table = SMALL_MEMORY
+        table = A100 if device.capability == 80 else SMALL_MEMORY
     else:
         table = BOXES if box_tokens else HOPPER if device.is_hopper else LARGE_MEMORY
 
