@@ -43,7 +43,6 @@ MAY_SPILL = {  # for "kernel: call"
 }
 MAY_SPILL_IN_A_STEP = {  # on these releases of Triton
     "backward_hopper: main on Hopper, a list a head, lists": ((3, 8), (3, 9)),
-    "backward_hopper: main on Hopper, dense, no groups": ((3, 6), (3, 7), (3, 8)),
 }
 
 

@@ -73,4 +73,5 @@ def list_attention(call: ListCall) -> Attention:
         q, k, v, functools.partial(list_tiling, call), call.scale, call.softcap,
         is_packed=call.layout == "thd", is_short=smallest < ROWS or call.longest_q <= SHORT,
         box_tokens=smallest if smallest <= SHORT else None, warpgroups=1 if smallest <= ROWS else 2,
+        is_scattered=True,
     )  # fmt: skip

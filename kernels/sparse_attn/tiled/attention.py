@@ -28,6 +28,7 @@ class Attention(NamedTuple):
     dropout: Dropout | None = None
     is_packed: bool = False  # the batch rows share one token axis
     is_short: bool = False  # there are too few queries together to fill a large tile
+    is_scattered: bool = False  # neighbouring tiles do not visit the same columns
     box_tokens: int | None = None  # see `tiled_settings`
     hopper_needs: str | None = None  # what the pattern lacks for the Hopper kernels
     warpgroups: int = 2  # the consumers of a Hopper program: one, where only 64 rows share steps

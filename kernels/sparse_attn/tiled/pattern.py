@@ -131,3 +131,4 @@ class Config(NamedTuple):
     together: int  # of those, how many take the same steps: all, or one
     precise: bool  # which tanh a softcap uses
     is_hopper: bool
+    parts: int = 1  # Hopper's backward programs for one tile of keys: one, or a group's heads

@@ -49,10 +49,21 @@ CONSUMER_REGISTERS, PRODUCER_REGISTERS = gl.constexpr(240), gl.constexpr(24)
 
 
 @gluon.jit
+def tile_and_part(program, CONFIG: gl.constexpr):
+    """All tiles take their first part before any takes its second: see `groups`."""
+    if CONFIG.parts == 1:
+        return program, 0
+    else:
+        tiles = gl.num_programs(0) // CONFIG.parts
+        return program % tiles, program // tiles
+
+
+@gluon.jit
 def produce(shared, saved, work, problem, sources, CONFIG: gl.constexpr):
-    done = 0
-    for member in range(CONFIG.group):
-        own, head = head_work(work, problem, member, CONFIG), work.head * CONFIG.group + member
+    done, part = 0, tile_and_part(gl.program_id(0), CONFIG)[1]
+    for member in range(CONFIG.group // CONFIG.parts):
+        own = head_work(work, problem, member, CONFIG)
+        head = work.head * CONFIG.group + part + member
         for SEGMENT in gl.static_range(CONFIG.segments - 1, -1, -1):
             steps, cursor = CONFIG.pattern.begin(own, SEGMENT, CONFIG)
             for _step in range(steps):
@@ -63,7 +74,7 @@ def produce(shared, saved, work, problem, sources, CONFIG: gl.constexpr):
 @gluon.jit
 def head_work(work, problem, member, CONFIG: gl.constexpr):
     """The program's work for one query head of its group."""
-    if CONFIG.together < CONFIG.group:
+    if CONFIG.parts == 1 and CONFIG.together < CONFIG.group:
         work = CONFIG.pattern.tile(problem, gl.program_id(0), member, CONFIG)
     return work
 
@@ -110,8 +121,10 @@ def consume(shared, saved, work, problem, results, WARPGROUP: gl.constexpr, CONF
     ceiling = gl.where(is_seen, 0.0, NEG_INF)[:, None]  # on a weight's logarithm
     grad_k = gl.full([ROWS, SIZE], 0.0, gl.float32, product_layout(SIZE))
     grad_v = gl.full([ROWS, SIZE], 0.0, gl.float32, product_layout(SIZE))
-    done = 0
-    for member in range(CONFIG.group):
+    done, members = 0, gl.to_tensor(CONFIG.group // CONFIG.parts)
+    if releases.HIDES_TRIP_COUNT:
+        members = afresh(members)
+    for member in range(members):
         own = head_work(work, problem, member, CONFIG)
         edge_steps, steps, cursors = begin_steps(own, CONFIG)
         for step in range(steps):
@@ -154,30 +167,32 @@ def consume(shared, saved, work, problem, results, WARPGROUP: gl.constexpr, CONF
     if IS_PAIRED:
         grad_q = warpgroup_mma_wait(0, deps=[start_grad_q(shared, done - 1, WARPGROUP)])
         add_grad_q(grad_q, dq_accum, row_numbers(shared, done - 1), WARPGROUP)
-    work = CONFIG.pattern.tile(problem, afresh(gl.program_id(0)), 0, CONFIG)  # frees its registers
-    write_keys(dk, grad_k * factor, shared.v, work, WARPGROUP, CONFIG)
-    write_keys(dv, grad_v, shared.v, work, WARPGROUP, CONFIG)
+    index, part = tile_and_part(afresh(gl.program_id(0)), CONFIG)  # anew, which frees registers
+    work = CONFIG.pattern.tile(problem, index, part, CONFIG)
+    head = work.head * CONFIG.parts + part
+    write_keys(dk, grad_k * factor, shared.v, work, head, WARPGROUP, CONFIG)
+    write_keys(dv, grad_v, shared.v, work, head, WARPGROUP, CONFIG)
 
 
 @gluon.jit
-def own_addresses(x, work, WARPGROUP: gl.constexpr, CONFIG: gl.constexpr):
+def own_addresses(x, work, head, WARPGROUP: gl.constexpr, CONFIG: gl.constexpr):
     lanes = WARPGROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, WIDE))
     tokens, valid, is_written = CONFIG.pattern.rows(work, lanes, CONFIG)
-    starts = row_starts(x, work.batch, work.head, tokens)
+    starts = row_starts(x, work.batch, head, tokens)
     return row_addresses(starts, CONFIG.head_dim), valid[:, None], is_written[:, None]
 
 
 @gluon.jit
 def load_keys(tile, x, work, WARPGROUP: gl.constexpr, CONFIG: gl.constexpr):
     """Under a mask, which a TMA copy could not apply: keys that no query sees may hold NaN."""
-    addresses, valid, _ = own_addresses(x, work, WARPGROUP, CONFIG)
+    addresses, valid, _ = own_addresses(x, work, work.head, WARPGROUP, CONFIG)
     tile.index(0).slice(WARPGROUP * ROWS, ROWS).store(gl.load(addresses, mask=valid, other=0.0))
 
 
 @gluon.jit
-def write_keys(x, grad, spare, work, WARPGROUP: gl.constexpr, CONFIG: gl.constexpr):
+def write_keys(x, grad, spare, work, head, WARPGROUP: gl.constexpr, CONFIG: gl.constexpr):
     """Through `spare` shared memory, so that each thread writes 16 bytes at a time."""
-    addresses, _, is_written = own_addresses(x, work, WARPGROUP, CONFIG)
+    addresses, _, is_written = own_addresses(x, work, head, WARPGROUP, CONFIG)
     buffer = spare.index(0).slice(WARPGROUP * ROWS, ROWS)
     releases.barrier()
     buffer.store(grad.to(buffer.dtype))
@@ -189,7 +204,8 @@ def write_keys(x, grad, spare, work, WARPGROUP: gl.constexpr, CONFIG: gl.constex
 def backward_hopper(q, q_edge, do, do_edge, saved, results, problem, CONFIG: gl.constexpr):
     """results: dq_accum, dK, dV, and the scale in base 2 and as it was given."""
     sources = (q, q_edge, saved.q.batch_head_steps), (do, do_edge, saved.grad_out.batch_head_steps)
-    work = CONFIG.pattern.tile(problem, gl.program_id(0), 0, CONFIG)
+    index, part = tile_and_part(gl.program_id(0), CONFIG)
+    work = CONFIG.pattern.tile(problem, index, part, CONFIG)
     WARPGROUPS: gl.constexpr = CONFIG.BLOCK_M // ROWS
     shared = make_shared(q.dtype, CONFIG.head_dim, WARPGROUPS)
     if WARPGROUPS == 2:

@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from sparse_attn.core.fill import plan_fill
-from sparse_attn.core.tensors import View
+from sparse_attn.core.tensors import View, view
 from sparse_attn.core.tma import Box, batch_head_axis
 from sparse_attn.runtime.device import Device
 from sparse_attn.runtime.launch import DoNotSpecialize, Launch
@@ -19,6 +19,7 @@ from sparse_attn.tiled.hopper.backward import backward_hopper
 from sparse_attn.tiled.hopper.copies import descriptor
 from sparse_attn.tiled.hopper.dq_accum import ACCUM_ROWS, Sizes, postprocess, preprocess
 from sparse_attn.tiled.hopper.forward import forward_hopper
+from sparse_attn.tiled.hopper.groups import count_parts, make_parts, plan_sum
 from sparse_attn.tiled.hopper.products import BLOCK_N
 from sparse_attn.tiled.hopper.scheduler import TileScheduler
 from sparse_attn.tiled.hopper.support import ROWS
@@ -60,7 +61,12 @@ def plan_hopper_backward(
 
     keys = attention.warpgroups * ROWS
     tiling, config = attention.lay_out(Blocks(keys, BLOCK_N.value, True, True))
-    results = dq_accum, *grads[1:], attention.score_mod().common.outer, factor
+    config, targets, sums = config._replace(parts=count_parts(attention)), grads[1:], []
+    if config.parts > 1:
+        parts = make_parts(attention), make_parts(attention)
+        sums = [plan_sum(attention, *pair) for pair in zip(parts, targets)]
+        targets = [view(x) for x in parts]
+    results = dq_accum, *targets, attention.score_mod().common.outer, factor
     args = (
         *_descriptors(attention.q, tiling.column_boxes),
         *_descriptors(saved.grad_out.data, tiling.column_boxes),
@@ -68,6 +74,7 @@ def plan_hopper_backward(
     )  # fmt: skip
     return [
         Launch(preprocess, programs, (saved, forward, *rest, Sizes(size, size)), {}),
-        Launch(backward_hopper, tiling.tiles, args, OPTIONS[attention.warpgroups]),
+        Launch(backward_hopper, tiling.tiles * config.parts, args, OPTIONS[attention.warpgroups]),
         Launch(postprocess, programs, (saved, grads[0], factor, *rest, size), {}),
+        *sums,
     ]
