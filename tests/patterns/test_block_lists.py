@@ -118,15 +118,14 @@ def test_one_warpgroup_meets_each_listed_pair_once(device, sizes, name, is_trans
     ("backend", "sizes", "rows"),
     [
         ("fastest", (128, 128), 128),
-        ("fastest", (64, 64), None),
-        ("fastest", (128, 64), None),
-        ("hopper", (128, 128), 128),
-        ("hopper", (64, 64), 64),
-        ("hopper", (128, 64), 64),
+        ("fastest", (64, 64), 64),
+        ("fastest", (128, 64), 64),
+        ("fastest", (128, 32), None),
+        ("hopper", (128, 32), 64),
     ],
     ids=str,
 )
-def test_blocks_of_64_reach_the_pipeline_only_when_it_is_forced(backend, sizes, rows):
+def test_blocks_under_64_reach_the_pipeline_only_when_it_is_forced(backend, sizes, rows):
     launches = list_launches(H100, backend, torch.bfloat16, 128, sizes)
     found = [x.args[-1].BLOCK_M for x in launches if x.kernel.__name__.endswith("_hopper")]
     assert found == ([rows, rows] if rows else [])

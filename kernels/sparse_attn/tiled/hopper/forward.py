@@ -1,8 +1,8 @@
 """The forward pass as a warp-specialised pipeline, for any pattern.
 
-One warp copies keys and values into shared memory. Two warpgroups own 64 queries each and take
-turns on the tensor cores. In its turn, a warpgroup starts this step's q·k product and the step
-before's value product; then it does its softmax while the other has its turn.
+One warp copies keys and values into shared memory. Two warpgroups own 64 queries each. A
+warpgroup starts this step's q·k product and the step before's value product together, and does its
+softmax while the tensor cores work on that second product and on the other warpgroup's.
 For blocks of 64, a program has one such warpgroup, and shares its SM with a second program.
 
 Programs are persistent (see `scheduler`), so one tile's first copies overlap the end of the last.
@@ -34,13 +34,12 @@ from sparse_attn.tiled.hopper.layouts import (
 from sparse_attn.tiled.hopper.masks import begin_steps, mask_step
 from sparse_attn.tiled.hopper.pipeline import (
     Pipeline,
-    barriers,
     consumer_release,
     consumer_wait,
     make_pipeline,
     producer_acquire,
 )
-from sparse_attn.tiled.hopper.registers import uniform
+from sparse_attn.tiled.hopper.registers import computed_by_now, uniform
 from sparse_attn.tiled.hopper.scheduler import (
     make_shared_index,
     next_tile,
@@ -57,7 +56,6 @@ class Shared(NamedTuple):
     k: Pipeline
     v: Pipeline
     index: Any  # of the next tile
-    turns: Any  # a barrier for each warpgroup
 
 
 @gluon.jit
@@ -111,7 +109,6 @@ def attend(shared, counts, work, steps, score_mod, WARPGROUP: gl.constexpr, CONF
     """One warpgroup's part of one tile, whose `count` steps follow `done` of earlier tiles."""
     tiles_done, done, count = counts
     KEYS: gl.constexpr = CONFIG.BLOCK_N
-    TAKES_TURNS: gl.constexpr = CONFIG.BLOCK_M > ROWS
     SCORES: gl.constexpr = product_layout(KEYS)
     OUTPUT: gl.constexpr = product_layout(CONFIG.head_dim_v)
     OPERAND: gl.constexpr = operand_layout(CONFIG.head_dim_v)
@@ -138,12 +135,8 @@ def attend(shared, counts, work, steps, score_mod, WARPGROUP: gl.constexpr, CONF
 
     for step in range(done + 1, done + count):
         step_keys, values = consumer_wait(shared.k, step), consumer_wait(shared.v, step - 1)
-        if TAKES_TURNS:
-            mbarrier.wait(shared.turns.index(WARPGROUP), (step - tiles_done - WARPGROUP) & 1)
         qk = warpgroup_mma(queries, step_keys.permute((1, 0)), blank, use_acc=False, is_async=True)
         pv = warpgroup_mma(pending, values, acc, is_async=True)
-        if TAKES_TURNS:
-            mbarrier.arrive(shared.turns.index(1 - WARPGROUP))
 
         scores = warpgroup_mma_wait(1, deps=[qk])
         consumer_release(shared.k, step)
@@ -153,6 +146,8 @@ def attend(shared, counts, work, steps, score_mod, WARPGROUP: gl.constexpr, CONF
             row_max, row_sum, scores, score_mod.outer
         )
 
+        weights = computed_by_now(weights)
+        consumer_wait(shared.v, step - 1)  # passes at once; ptxas lifts no wait above this loop
         acc, pending = warpgroup_mma_wait(0, deps=[pv, pending])
         consumer_release(shared.v, step - 1)
         pending = gl.convert_layout(weights.to(values.dtype), OPERAND)
@@ -195,7 +190,6 @@ def forward_hopper(
         make_pipeline(q.dtype, KEY_STAGES, CONFIG.BLOCK_N, CONFIG.head_dim, WARPGROUPS),
         make_pipeline(q.dtype, VALUE_STAGES, CONFIG.BLOCK_N, CONFIG.head_dim_v, WARPGROUPS),
         make_shared_index(),
-        barriers(2, 1),
     )
     if WARPGROUPS == 2:
         gl.warp_specialize(

@@ -21,12 +21,6 @@ def has_pipeline(device: Device) -> bool:
     return device.is_hopper and release(triton.__version__) in TRITON_RELEASES
 
 
-def is_default(attention: Attention) -> bool:
-    """Whether the pipeline gets a call that it can take, when no back end is forced."""
-    is_timed = attention.warpgroups == 2  # a program with one has been compiled, but never run
-    return is_timed and not attention.is_short
-
-
 def takes_forward(attention: Attention, device: Device, backend: str) -> bool:
     """Whether the pipeline gets a call. If it was forced and cannot take it, this raises."""
     if backend == "triton" or not attention.k.shape[2]:
@@ -34,13 +28,13 @@ def takes_forward(attention: Attention, device: Device, backend: str) -> bool:
     needs = _lacking(attention) or obstacle(*attention[:3], device)
     if needs and backend == "hopper":
         raise ValueError(f"the hopper back end needs {needs}")
-    return not needs and (backend == "hopper" or is_default(attention))
+    return not needs and (backend == "hopper" or not attention.is_short)
 
 
 def takes_backward(attention: Attention, grad_out: Tensor, device: Device, backend: str) -> bool:
     """Whether the fused kernel gets a call. The portable ones take what it cannot."""
     q, k, v = attention[:3]
-    if backend == "triton" or not (backend == "hopper" or is_default(attention)) or not k.shape[2]:
+    if backend == "triton" or (attention.is_short and backend != "hopper") or not k.shape[2]:
         return False
     if attention.score_mod().common.inner is not None or _lacking(attention):
         return False
