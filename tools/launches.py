@@ -13,6 +13,7 @@ from sparse_attn.calls import (
     CentreCall,
     RotateCall,
     ScoreCall,
+    SortCall,
     SummarizeCall,
     TopCall,
 )
@@ -25,6 +26,7 @@ from sparse_attn.ops.list_operators import (
     ATTEND_LISTS_BACKWARD,
     GATHER,
     GATHER_BACKWARD,
+    SORT,
 )
 from sparse_attn.ops.select import CENTRE, SCORE, TOP
 from sparse_attn.ops.select_prefill import SCORE_BLOCKS
@@ -81,12 +83,12 @@ def tile_launches(
 def list_launches(
     device: Device, backend: str, dtype: torch.dtype, size: int, sizes: tuple[int, int],
     heads: tuple[int, int, int] = (8, 2, 2), has_bias: bool = False, has_bits: bool = False,
-    has_lengths: bool = False, **options: Any,
+    has_lengths: bool = False, tokens: int = 256, **options: Any,
 ) -> list[Launch]:  # fmt: skip
     """sizes: of a key block and a query block. heads: of the queries, the keys and the lists."""
     batch = () if options.get("layout") == "thd" else (2,)
-    q, k = (torch.empty(*batch, 256, count, size, dtype=dtype) for count in heads[:2])
-    lists = sort_lists(torch.zeros(2, heads[2], -(-256 // sizes[1]), 3).int(), *sizes)
+    q, k = (torch.empty(*batch, tokens, count, size, dtype=dtype) for count in heads[:2])
+    lists = sort_lists(torch.zeros(2, heads[2], -(-tokens // sizes[1]), 3).int(), *sizes)
     if has_bits:
         lists = lists._replace(masks=lists.blocks, bits=lists.blocks)
     bias = torch.empty(2, heads[0], *lists.blocks.shape[2:]) if has_bias else None
@@ -95,6 +97,10 @@ def list_launches(
     is_gathered = has_bias or lists.are_small
     operators = (GATHER, GATHER_BACKWARD) if is_gathered else (ATTEND_LISTS, ATTEND_LISTS_BACKWARD)
     return both_passes(device, operators, list_call(dense, lists, listing, True))
+
+
+def sort_launches(device: Device, width: int) -> list[Launch]:
+    return recorded(device, SORT, SortCall(torch.zeros(2, 2, 3, width).int()))
 
 
 def block_score_launches(device: Device, dtype: torch.dtype, size: int) -> list[Launch]:

@@ -110,10 +110,13 @@ def list_calls(device: Device) -> Calls:
         found = portable(dtype, size, (200, 40), has_bias=True, deterministic=is_fixed, **PACKED)
         yield f"a bias {dtype} D={size}", found
         yield f"scores {dtype} D={size}", launches.block_score_launches(device, dtype, size)
+    for width in (16, 128):
+        yield f"{width} entries", launches.sort_launches(device, width)
     if support.has_pipeline(device):
         hopper = functools.partial(launches.list_launches, device, "hopper", BF16)
         yield f"{MAIN} on Hopper D=128", hopper(128, (128, 128))
         yield f"{MAIN} on Hopper, a list a head", hopper(128, (128, 128), (8, 2, 8))
+        yield f"{MAIN} on Hopper, a long group", hopper(128, (128, 128), tokens=16_384)
         yield f"{MAIN} on Hopper, blocks of 64", hopper(128, (64, 64))
         yield "on Hopper, bit masks", hopper(128, (128, 128), has_bits=True)
         yield "on Hopper, any sizes D=64", hopper(64, (200, 100), has_lengths=True, **PADDED)

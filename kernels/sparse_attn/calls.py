@@ -106,6 +106,10 @@ class ListCall(NamedTuple):
         return [self.heads_first(x) for x in (self.q, self.k, self.v)]
 
 
+class SortCall(NamedTuple):
+    blocks: Tensor  # [B, Hl, Mq, n]
+
+
 class BlockScoreCall(NamedTuple):
     q: Tensor  # [B, Hq, tokens, D]
     pooled: Tensor  # [B, Hk, Mk, D]

@@ -107,10 +107,10 @@ def biased(q, k, v, *_):
     return sa.attention(q, k, v, bias=k[0, :, 0, 0], deterministic=True)
 
 
-def block_lists(q, k, v, windows, lengths):
-    rows = (q.shape[1] + 127) // 128
+def block_lists(q, k, v, windows, lengths, size=128):
+    rows = (q.shape[1] + size - 1) // size
     lists = (windows - 1)[None, :, None].expand(-1, -1, rows, -1)
-    return sa.block_sparse_attention(q, k, v, lists, block_size=128, causal=True, starts=lengths)
+    return sa.block_sparse_attention(q, k, v, lists, block_size=size, causal=True, starts=lengths)
 
 
 def chosen_prefill(q, k, v, *_):

@@ -8,7 +8,7 @@ import sparse_attn as sa
 from sparse_attn.runtime import launch
 from sparse_attn.runtime.device import describe
 from sparse_attn.runtime.plans import Plan
-from tests.core.calls import CALLS, TRAINED, both_ways
+from tests.core.calls import CALLS, TRAINED, block_lists, both_ways
 from tools.settings import settings
 
 
@@ -18,6 +18,10 @@ def test_the_calls_reach_every_kernel(device):
         mock.patch.object(launch, "run", wraps=launch.run) as run,
     ):
         results = [x for call, make in CALLS.items() for x in both_ways(call, make(device))]
+        if device == "cuda":  # on Hopper, blocks of 64 and long groups have programs of their own
+            q, k, v, *others = CALLS[block_lists](device)
+            with mock.patch("sparse_attn.tiled.hopper.groups.L2_BUDGET", 0):
+                results += both_ways(block_lists, (q, k[:, :, :1], v[:, :, :1], *others, 64))
         with sa.backend("triton"):
             for call in TRAINED if device == "cuda" else []:
                 results += both_ways(call, CALLS[call](device))

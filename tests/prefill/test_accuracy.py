@@ -117,7 +117,8 @@ def test_blocks_that_are_padded_one_by_one(device, query_block_size):
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_many_chunks_launches_and_shares(device, monkeypatch, fresh_plans, deterministic):
     monkeypatch.setattr(prepared, "CHUNK_ENTRIES", 24)
-    monkeypatch.setattr(gathered, "SHARE_ROWS", 20)
+    monkeypatch.setattr(gathered, "FORWARD_ROWS", 20)
+    monkeypatch.setattr(gathered, "BACKWARD_ROWS", 20)
     monkeypatch.setattr(gathered, "PARTS_BYTES", 2 * 48 * 68)
     lists = messy_lists(device, (1, 2, 19, 3), 3)
     both(

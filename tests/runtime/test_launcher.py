@@ -11,7 +11,7 @@ from sparse_attn.runtime.launch import Launch, map_leaves
 from sparse_attn.runtime.launcher import Launcher
 from sparse_attn.runtime.plans import Plan
 from sparse_attn.runtime.slots import is_descriptor
-from tests.core.calls import CALLS, both_ways, routed
+from tests.core.calls import CALLS, both_ways, routed, token_lists
 from tools.targets import TARGETS
 
 
@@ -48,6 +48,9 @@ def received(plan, tensors):
 # No kernel runs here, and `routed` would index a tensor by lists that were never written.
 @pytest.mark.parametrize("call", [call for call in CALLS if call is not routed])
 def test_addresses_are_those_of_the_views(device, call, fresh_plans, monkeypatch):
+    if call is token_lists:  # whose bias is gathered by the sort's results, so PyTorch must sort
+        monkeypatch.setattr("sparse_attn.ops.block_sparse.SHORT_LIST", 0)
+
     compared = []
 
     def compare(plan, tensors, addresses):

@@ -61,7 +61,7 @@ def softmax_update(state, scores, scale, values, keep=None):
 def finish(state, BITS: tl.constexpr = 1.0):
     """The output and the natural log-sum-exp. A row with no keys gives 0 and -inf."""
     row_sum = tl.where(state.row_sum == 0.0, 1.0, state.row_sum)
-    return state.acc / row_sum[:, None], state.row_max * (BITS * LN_2) + tl.log(row_sum)
+    return state.acc * (1.0 / row_sum)[:, None], state.row_max * (BITS * LN_2) + tl.log(row_sum)
 
 
 def scale_or_default(scale: float | None, head_size: int) -> float:

@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from sparse_attn.core.numerics import add_product, row_products
+from sparse_attn.core.numerics import add_product, dot, round_to, row_products
 from sparse_attn.core.tensors import load_rows, padded, row_starts, store_rows
 from sparse_attn.gathered.rows import Rows, add_entry_sums, find_heads, masked_logits
 from sparse_attn.gathered.runs import find_chunk, find_share, gather_rows, load_block
-from sparse_attn.tiled.gradients import key_step, load_prepared, prepare_queries, recompute
+from sparse_attn.tiled.gradients import load_prepared, prepare_queries, recompute, through_softmax
 
 
 @triton.jit(do_not_specialize=["heads", "tokens"])
@@ -48,20 +48,19 @@ def add_run(
             load_rows(saved.grad_out, s.batch, rows.heads, rows.tokens, sees, CONFIG.head_dim_v),
         )
         queries = load_prepared(saved, loaded, s.batch, rows.heads, rows.tokens, sees)
-        scores = row_products(keys, queries.rows)
-        logits, derivative = masked_logits(
-            scores, score_mod, bias, s, rows, indices, own, True, CONFIG
-        )
-        grad_k, grad_v, grad_logits = key_step(
-            grad_k, grad_v, queries, values, logits, score_mod.outer, derivative, None
-        )
+        grad_weights = row_products(queries.grad_out, values)
+        scores = row_products(queries.rows, keys)
+        logits, derivative = masked_logits(scores, score_mod, bias, s, rows, indices, own, CONFIG)
+        weights = recompute(logits, score_mod.outer, queries.log_sum[:, None])
+        weights *= queries.norm[:, None]
+        grad_logits = through_softmax(weights, grad_weights, queries.delta[:, None], None)[1]
         if grad_bias is not None:
-            weights = recompute(logits, score_mod.outer, queries.log_sum[None, :])
-            add_entry_sums(grad_bias, s.batch, rows, indices, grad_logits, weights, 0)
+            add_entry_sums(grad_bias, s.batch, rows, indices, grad_logits, weights)
+        grad_scores = grad_logits * derivative
+        grad_v = add_product(grad_v, weights.T, queries.grad_out)
+        grad_k = add_product(grad_k, grad_scores.T, queries.rows)
         if grad_q is not None:
-            part = add_product(
-                tl.zeros(queries.rows.shape, tl.float32), (grad_logits * derivative).T, keys
-            )
+            part = dot(round_to(grad_scores, keys.dtype), keys)
             add_rows(grad_q, s.batch, rows.heads, rows.tokens, sees, part * scale, CONFIG.head_dim)
     return grad_k, grad_v
 

@@ -54,9 +54,7 @@ def take_step(queries, k, v, problem, score_mod, bias, work, step, CONFIG: tl.co
     keys = load_rows(k, s.batch, key_head, own.tokens, is_read, CONFIG.head_dim)
     values = load_rows(v, s.batch, key_head, own.tokens, is_read, CONFIG.head_dim_v)
     scores = row_products(queries, keys)
-    logits, derivative = masked_logits(
-        scores, score_mod, bias, s, work.rows, index, own, False, CONFIG
-    )
+    logits, derivative = masked_logits(scores, score_mod, bias, s, work.rows, index, own, CONFIG)
     return keys, values, logits, derivative
 
 
@@ -95,6 +93,6 @@ def dq_by_query(saved, results, problem, score_mod, bias, CONFIG: tl.constexpr):
         total = add_product(total, grad_logits * derivative, keys)
         row_sum += tl.sum(weights, 1)
         if grad_bias is not None:
-            add_entry_sums(grad_bias, batch, rows, step // CONFIG.pieces, grad_logits, weights, 1)
+            add_entry_sums(grad_bias, batch, rows, step // CONFIG.pieces, grad_logits, weights)
     total = finish_queries(saved, total, row_sum, batch, rows.heads, rows.tokens, rows.valid)
     store_rows(grad_q, batch, rows.heads, rows.tokens, rows.valid, total * scale, CONFIG.head_dim)

@@ -3,14 +3,13 @@
 import triton
 import triton.language as tl
 
-from sparse_attn.core.numerics import row_products
+from sparse_attn.core.numerics import dot, round_to, row_products
 from sparse_attn.core.softmax import (
     LOG2_E,
     NEG_INF,
     State,
     empty_state,
     finish,
-    softmax_update,
     softmax_weights,
 )
 from sparse_attn.core.tensors import entry, load_rows, padded, store_rows
@@ -34,9 +33,12 @@ def forward_by_key(qkv, parts, problem, chunks, score_mod, bias, CONFIG: tl.cons
             rows, indices, numbers = gather_rows(problem, chunks, chunk, first, end, done, CONFIG)
             queries = load_rows(q, s.batch, rows.heads, rows.tokens, rows.valid, CONFIG.head_dim)
             scores = row_products(queries, keys)
-            logits = masked_logits(scores, score_mod, bias, s, rows, indices, own, False, CONFIG)[0]
-            state = empty_state(CONFIG.BLOCK_M, padded(CONFIG.head_dim_v))
-            out, lse = finish(softmax_update(state, logits, score_mod.outer, values))
+            logits = masked_logits(scores, score_mod, bias, s, rows, indices, own, CONFIG)[0]
+            none = empty_state(CONFIG.BLOCK_M, 1)
+            weights, _, row_max, row_sum = softmax_weights(
+                none.row_max, none.row_sum, logits, score_mod.outer
+            )
+            out, lse = finish(State(row_max, row_sum, dot(round_to(weights, values.dtype), values)))
             store_rows(outs, place, 0, numbers, rows.valid, out, CONFIG.head_dim_v)
             tl.store(entry(lses, (place, numbers)), lse, mask=rows.valid)
         first = end

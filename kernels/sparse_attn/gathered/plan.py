@@ -26,10 +26,14 @@ from sparse_attn.tiled.settings import AllSettings, tiled_settings
 
 FEW_ROWS = 16  # in a list: the least that tensor cores take. With fewer, go block by block
 BY_KEY_BLOCK = 64  # keys: the largest block that the forward pass takes block by block
-SHARE_ROWS = 2048  # for one program that goes block by block
+# Rows for one program that goes block by block. With fewer, the programs that run together need
+# fewer queries in L2. But in the backward pass each must add its own dK and dV.
+FORWARD_ROWS, BACKWARD_ROWS = 512, 2048
 PARTS_BYTES = 2**29  # for the parts of one launch
 # For 16-bit heads of up to 128. BLOCK_M is always the rows.
-HOPPER = AllSettings(Settings(64, 64, 4, 3), Settings(64, 64, 4, 2), Settings(64, 64, 8, 2))
+HOPPER = AllSettings(Settings(64, 64, 4, 3), Settings(64, 64, 4, 2), Settings(128, 64, 8, 1))
+HOPPER_BY_KEY = Settings(64, 64, 4, 1, 128)  # four programs on an SM hide each other's loads
+HOPPER_FEW_ROWS = Settings(16, 32, 1, 3)  # one warp, which needs no barrier
 
 
 def together(call: ListCall) -> int:
@@ -50,6 +54,14 @@ def _settings(call: ListCall, device: Device) -> AllSettings:
         return HOPPER
     forward, dq, dkv = tiled_settings(device, size, itemsize, True, None)
     return AllSettings(forward, dq, dkv._replace(BLOCK_M=dkv.BLOCK_N, BLOCK_N=dkv.BLOCK_M))
+
+
+def _forward_settings(call: ListCall, device: Device) -> tuple[Settings, Settings]:
+    """For going token by token, and for going block by block."""
+    if (settings := _settings(call, device)) is not HOPPER:
+        return settings.forward, settings.forward
+    has_few_rows = call.query_block_size * together(call) <= FEW_ROWS
+    return HOPPER_FEW_ROWS if has_few_rows else settings.forward, HOPPER_BY_KEY
 
 
 def _configure(call: ListCall, settings: Settings, is_one_list: bool) -> Config:
@@ -86,11 +98,11 @@ def _by_query(kernel: Any, call: ListCall, settings: Settings, *tensors: Any) ->
     return Launch(kernel, call.sequences * sets * tiles, args, settings.options)
 
 
-def _chunks(call: ListCall, config: Config, first: int = 0) -> tuple[Chunks, int]:
-    """The transposed lists, and the programs that share one chunk of them."""
+def _chunks(call: ListCall, config: Config, rows: int, first: int = 0) -> tuple[Chunks, int]:
+    """The transposed lists, and the programs that share one chunk of them, `rows` for each."""
     assert call.entries is not None
     count, entries = call.entries.shape[2:]
-    share = max(1, SHARE_ROWS // config.list_rows)
+    share = max(1, rows // config.list_rows)
     sizes = do_not_specialize(count, entries // max(call.blocks.shape[3], 1), share, first)
     return Chunks(call.key_blocks, call.entries, *sizes), triton.cdiv(entries, share)
 
@@ -98,10 +110,10 @@ def _chunks(call: ListCall, config: Config, first: int = 0) -> tuple[Chunks, int
 def plan_forward(call: ListCall, out: Tensor, lse: Tensor, device: Device) -> list[Launch]:
     """The launches that fill `out` and `lse`, which have heads before tokens."""
     qkv, results = tuple(map(view, call.qkv())), (view(out), table(lse))
-    settings = _settings(call, device).forward
+    by_query, settings = _forward_settings(call, device)
     is_one_piece = call.block_size <= settings.BLOCK_N
     if call.entries is None or not (goes_by_key(call) and is_one_piece and call.blocks.shape[3]):
-        return [_by_query(forward_by_query, call, settings, qkv, results)]
+        return [_by_query(forward_by_query, call, by_query, qkv, results)]
 
     config, sets = _configure(call, settings, False), _head_sets(call)
     problem, merging = list_problem(call, sets, 1, True), config._replace(BLOCK_M=16)
@@ -113,7 +125,8 @@ def plan_forward(call: ListCall, out: Tensor, lse: Tensor, device: Device) -> li
     outs, lses = empty(out, (at_once, 1, rows, config.head_dim_v)), empty(lse, (at_once, rows))
     parts, launches = (view(outs), table(lses)), []
     for first in range(0, total, at_once):
-        (chunks, shares), count = _chunks(call, config, first), min(at_once, total - first)
+        chunks, shares = _chunks(call, config, FORWARD_ROWS, first)
+        count = min(at_once, total - first)
         args = qkv, parts, problem, chunks, *_score_mods(call), config
         launches.append(Launch(forward_by_key, count * shares, args, settings.options))
         tiles = triton.cdiv(chunks.query_blocks * config.list_rows, merging.BLOCK_M)
@@ -130,7 +143,7 @@ def plan_backward(call: ListCall, tensors: Backward, device: Device) -> list[Lau
     entry_sums = None if tensors.grad_bias is None else tuple(map(table, tensors.grad_bias))
     grads: Sequence[Any] = *map(view, tensors[4:7]), entry_sums
     config, sets = _configure(call, settings.dkv, False), _head_sets(call)
-    chunks, shares = _chunks(call, config)
+    chunks, shares = _chunks(call, config, BACKWARD_ROWS)
     rest = list_problem(call, sets, 1, True), chunks, *_score_mods(call), config
     # In fp32 the weights need `finish_queries`. And a product for dQ needs 16 keys.
     if call.deterministic or call.q.dtype == torch.float32 or config.BLOCK_N < 16:

@@ -89,27 +89,20 @@ def find_keys(problem, s, block, piece, CONFIG: tl.constexpr):
 
 
 @triton.jit
-def add_entry_sums(grad_bias, batch, rows, indices, grad_logits, weights, AXIS: tl.constexpr):
+def add_entry_sums(grad_bias, batch, rows, indices, grad_logits, weights):
     """Add to each row's sums, over an entry's keys, of the logits' gradient and of the weights."""
     at = batch, rows.heads, rows.queries, indices
-    tl.atomic_add(
-        entry(grad_bias[0], at), tl.sum(grad_logits, AXIS), mask=rows.valid, sem="relaxed"
-    )
-    tl.atomic_add(entry(grad_bias[1], at), tl.sum(weights, AXIS), mask=rows.valid, sem="relaxed")
+    tl.atomic_add(entry(grad_bias[0], at), tl.sum(grad_logits, 1), mask=rows.valid, sem="relaxed")
+    tl.atomic_add(entry(grad_bias[1], at), tl.sum(weights, 1), mask=rows.valid, sem="relaxed")
 
 
 @triton.jit
-def masked_logits(
-    scores, score_mod, bias, s, rows, indices, keys, IS_TRANSPOSED: tl.constexpr,
-    CONFIG: tl.constexpr,
-):  # fmt: skip
+def masked_logits(scores, score_mod, bias, s, rows, indices, keys, CONFIG: tl.constexpr):
     """Logits and the softcap's derivative. `indices` are the entries' in their lists."""
     logits, derivative = apply_score_mod(scores, score_mod, s.batch, 0, 0, CONFIG.precise)
-    ACROSS: tl.constexpr = 0 if IS_TRANSPOSED else 1
     if bias is not None:
         at = s.batch, rows.heads, rows.query_blocks, indices
         added = tl.load(entry(bias, at), mask=rows.valid, other=0.0).to(tl.float32) * LOG2_E
-        logits += tl.expand_dims(added, ACROSS)
+        logits += added[:, None]
     ends = tl.where(rows.valid, tl.minimum(rows.queries + s.after + 1, keys.end), 0)
-    visible = tl.expand_dims(keys.numbers, 1 - ACROSS) < tl.expand_dims(ends, ACROSS)
-    return tl.where(visible, logits, NEG_INF), derivative
+    return tl.where(keys.numbers[None, :] < ends[:, None], logits, NEG_INF), derivative

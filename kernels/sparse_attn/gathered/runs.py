@@ -57,13 +57,14 @@ def find_share(problem, chunks, program, CONFIG: tl.constexpr):
 @triton.jit
 def gather_rows(problem, chunks, chunk, first, end, done, CONFIG: tl.constexpr):
     """The next BLOCK_M rows of the entries from `first` to `end`, and each one's entry."""
-    lanes = done + tl.arange(0, CONFIG.BLOCK_M)
-    at = first + lanes // CONFIG.list_rows
+    lanes = (done + tl.arange(0, CONFIG.BLOCK_M)).to(tl.uint32)  # which divides with less work
+    at = first + (lanes // CONFIG.list_rows).to(tl.int32)
+    row = (lanes % CONFIG.list_rows).to(tl.int32)
     query_blocks = tl.load(problem.numbers + chunk.base + at, mask=at < end, other=0)
     entries = tl.load(chunks.entries + chunk.base + at, mask=at < end, other=0)
-    rows = find_rows(chunk.heads, query_blocks, lanes % CONFIG.list_rows, at < end, CONFIG)
+    rows = find_rows(chunk.heads, query_blocks, row, at < end, CONFIG)
     indices = entries - (query_blocks - chunk.first_block) * problem.sizes[1]
-    return rows, indices, entries * CONFIG.list_rows + lanes % CONFIG.list_rows
+    return rows, indices, entries * CONFIG.list_rows + row
 
 
 @triton.jit

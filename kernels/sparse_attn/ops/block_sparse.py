@@ -8,19 +8,20 @@ import triton
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from sparse_attn.calls import AttentionCall, ListCall
+from sparse_attn.calls import AttentionCall, ListCall, SortCall
 from sparse_attn.core.block_lists import fitted_block_size
 from sparse_attn.gathered.plan import goes_by_key
 from sparse_attn.ops.attention_checks import check_attention_values, checked_attention
 from sparse_attn.ops.list_checks import check_list_values, check_listing, checked_sizes
-from sparse_attn.ops.list_operators import ATTEND_LISTS, GATHER
+from sparse_attn.ops.list_operators import ATTEND_LISTS, GATHER, SORT
 from sparse_attn.ops.sinks import check_sinks, with_sinks
 from sparse_attn.prefill.flex import from_block_mask
 from sparse_attn.prefill.lists import BlockLists, bounds_of, in_sorted_order, sort_lists, transpose
+from sparse_attn.prefill.short_lists import SHORT_LIST
 from sparse_attn.reference.block_sparse import Listing, block_sparse_reference
 from sparse_attn.runtime import checks
 from sparse_attn.runtime.autocast import in_one_dtype
-from sparse_attn.runtime.backends import require_kernels
+from sparse_attn.runtime.backends import chosen, has_kernels, require_kernels
 
 Blocks = Tensor | BlockMask | BlockLists
 
@@ -138,6 +139,10 @@ def _sorted(
 ) -> BlockLists:
     if isinstance(blocks, BlockMask):
         return from_block_mask(blocks, batch, heads)
+    is_short = blocks.dtype != torch.bool and blocks.shape[3] <= SHORT_LIST
+    if is_short and chosen.name != "torch" and has_kernels(blocks.device):
+        rising, order, counts = SORT(SortCall(blocks))
+        return BlockLists(blocks, block_size, query_block_size, rising, counts, order)
     return sort_lists(blocks, block_size, query_block_size)
 
 

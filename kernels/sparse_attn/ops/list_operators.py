@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_attn.calls import ListCall
+from sparse_attn.calls import ListCall, SortCall
 from sparse_attn.core.fill import plan_fill
 from sparse_attn.gathered.plan import plan_backward, plan_forward
 from sparse_attn.ops.tiled import (
@@ -19,6 +19,7 @@ from sparse_attn.ops.tiled import (
 )
 from sparse_attn.patterns.block_list_plan import list_attention
 from sparse_attn.patterns.dense_plan import guard_dense
+from sparse_attn.prefill.short_lists import plan_sort
 from sparse_attn.runtime.autograd import Gradient, no_gradient
 from sparse_attn.runtime.device import Device
 from sparse_attn.runtime.launch import Launch
@@ -81,6 +82,16 @@ def _bias_gradient(call: Any, sums: Tensor, masses: Tensor, grad_lse: Tensor) ->
     return sums.unflatten(2, (-1, call.query_block_size)).sum(3).to(call.entry_bias.dtype)
 
 
+def _allocate_sorted(call: SortCall) -> tuple[Tensor, ...]:
+    blocks = call.blocks
+    shapes, dtypes = (
+        (blocks.shape, blocks.shape, blocks.shape[:3]),
+        (torch.int32, torch.int64, torch.int32),
+    )
+    return tuple(empty(blocks, *each) for each in zip(shapes, dtypes))
+
+
+SORT = Operator("sort_short_lists", SortCall, allocate=_allocate_sorted, results=3, plan=plan_sort)
 ATTEND_LISTS, ATTEND_LISTS_BACKWARD = attention_operators(
     "block_sparse_attention", ListCall, list_attention, guard_dense
 )
