@@ -129,10 +129,10 @@ def begin(cache, lists, work, CONFIG: tl.constexpr):
 @triton.jit
 def advance(cursor, entries, cache, lists, work, step, CONFIG: tl.constexpr):
     """This step's tokens, and the cursor for the next."""
+    tokens = gather_tokens(cursor.firsts, cursor.page, cache.pages, work.row, CONFIG)
+    is_bad = cursor.is_bad | bad_runs(cursor.firsts, cursor.page, cache.pages, work.row, CONFIG)
     firsts, page = find_runs(cursor.upcoming, cache.pages, work, step + 1, CONFIG)
     upcoming = block_numbers(lists, entries, step + 2, CONFIG)
-    is_bad = cursor.is_bad | bad_runs(cursor.firsts, cursor.page, cache.pages, work.row, CONFIG)
-    tokens = gather_tokens(cursor.firsts, cursor.page, cache.pages, work.row, CONFIG)
     return tokens, Cursor(firsts, page, upcoming, is_bad)
 
 

@@ -156,7 +156,7 @@ def plan_top(call: TopCall, results: Sequence[Tensor], device: Device) -> list[L
         Budget(*do_not_specialize(*call.budget)), key_heads, blocks, lists.shape[2],
         call.block_size, held, device.has_pdl,
     )  # fmt: skip
-    options = {"num_warps": 4 if held <= 2048 else 8} | pdl_options(device.has_pdl)
+    options = {"num_warps": 4 if held <= 1024 else 8} | pdl_options(device.has_pdl)
     if device.capability and (held == 4096 or (held < 4096 and device.capability in (80, 100))):
         options["maxnreg"] = 168  # ptxas would stop lower, and spill
     return [Launch(keep_best, batch * key_heads, args, options)]
