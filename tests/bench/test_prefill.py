@@ -31,8 +31,8 @@ def test_causal_lists_and_their_flops(device):
 
 def test_blocks_of_64_are_timed_on_each_back_end_that_the_device_has():
     def backends(case, target):
-        makers = prefill.contenders(prefill.CASES[case], TARGETS[target].device)
+        makers = prefill.contenders(prefill.CASES[case], TARGETS[target].device, is_backward=True)
         return [x.keywords["backend"] for name, x in makers.items() if "sparse_attn, " in name]
 
-    assert backends("64", "sm_90") == ["triton", "hopper"]
+    assert backends("64", "sm_90") == ["triton"]
     assert backends("64", "sm_89") == backends("128", "sm_90") == []

@@ -126,6 +126,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             found[suite][name] = report.median_of(own) if len(own) > 1 else own[0]
             print(f"\n{suite}\n" + report.text(suite, name, found[suite][name]), flush=True)
         partial.write_text(json.dumps(found, indent=1) + "\n")
+        torch.compiler.reset()  # or after eight shapes, FlexAttention would run uncompiled
         torch.cuda.empty_cache()
     if options.update:
         merged = report.updated(report.read(options.json), found)

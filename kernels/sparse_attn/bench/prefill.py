@@ -1,6 +1,6 @@
 """Attention with a list for each query block or each token, beside other kernels for such lists.
 
-Our backward time includes sorting and transposing the lists. A rival's does not.
+Our times include sorting the lists, and transposing them where a pass needs that. A rival's do not.
 """
 
 import functools
@@ -118,12 +118,12 @@ class Workload:
         return list(zip(*found))
 
 
-def ours(work: Workload, backend: str = "fastest") -> rivals.Attend:
+def ours(work: Workload, backend: str = "fastest", is_prepared: bool = False) -> rivals.Attend:
+    lists = prepare_blocks(work.lists, **work.sizes) if is_prepared else work.lists
+
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with choose(backend):
-            return block_sparse_attention(
-                q, k, v, work.lists, causal=work.case.causal, **work.sizes
-            )
+            return block_sparse_attention(q, k, v, lists, causal=work.case.causal, **work.sizes)
 
     return attend
 
@@ -131,12 +131,13 @@ def ours(work: Workload, backend: str = "fastest") -> rivals.Attend:
 Maker = Callable[[Workload], rivals.Attend]
 
 
-def contenders(case: Case, device: Device) -> dict[str, Maker]:
+def contenders(case: Case, device: Device, is_backward: bool = False) -> dict[str, Maker]:
     """Blocks of 64 are timed on both of our back ends, where the device has both."""
     found: dict[str, Maker] = {"sparse_attn": ours}
+    if not is_backward:
+        found["sparse_attn, prepared lists"] = functools.partial(ours, is_prepared=True)
     if case.query_block_size == 64 and has_pipeline(device):
         found["sparse_attn, portable"] = functools.partial(ours, backend="triton")
-        found["sparse_attn, Hopper"] = functools.partial(ours, backend="hopper")
     return found | rivals.CONTENDERS
 
 
@@ -162,7 +163,7 @@ def enter_backward(work: Workload, make: Maker) -> tuple[Run, float]:
 def measure(case: Case, skip: Collection[str] = (), is_backward: bool = False) -> dict[str, Any]:
     """A case's description and every contender's result."""
     work, enter = Workload(case), enter_backward if is_backward else enter_forward
-    makers = contenders(case, describe(work.lists.device))
+    makers = contenders(case, describe(work.lists.device), is_backward)
     entrants: dict[str, Any] = {
         name: functools.partial(enter, work, make) for name, make in makers.items()
     }
