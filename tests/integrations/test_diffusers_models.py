@@ -6,6 +6,7 @@ from unittest import mock
 import diffusers
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sparse_attn as sa
 from sparse_attn.integrations.diffusers import disable, enable, passes
@@ -32,7 +33,11 @@ EVERY = [
 
 @pytest.fixture(autouse=True)
 def exactly():
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), sa.backend("torch"):
+    with (
+        torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+        sdpa_kernel(SDPBackend.MATH),  # a GPU's fused kernel is less exact in fp32
+        sa.backend("torch"),
+    ):
         yield
 
 

@@ -14,6 +14,8 @@ def drafter(device, kind="llama"):
     """The dense model, whose drafts are right until sparsity changes a token."""
     model = tiny(device, kind, **HEADS)
     model.generation_config.update(num_assistant_tokens=5, assistant_confidence_threshold=0.0)
+    if kind == "gpt_oss":  # under transformers 5.17, its stock attention fails in a draft
+        enable(model, budget=1.0)
     return model
 
 
