@@ -28,10 +28,11 @@ parts:
     chapters:
       - file: book/tile_windows
       - file: book/video_model
-  - caption: Prompts
+  - caption: Prompts and training
     numbered: 1
     chapters:
       - file: book/sparse_prefill
+      - file: book/training_router
   - caption: Making it fast and right
     numbered: 1
     chapters:

@@ -18,7 +18,15 @@ def headlines(report: dict[str, Any]) -> list[tuple[str, str]]:
         cases = {x: y for x, y in report[suite].items() if "microseconds" in y["kernels"]["cuDNN"]}
         worst = min(cases, key=lambda name: speed_up(cases[name], "cuDNN"))
         usual, causal, least = (over(suite, x, "cuDNN") for x in ("8K", "8K-causal", worst))
-        return f"{usual} cuDNN, and {causal} if causal; at worst {least}, on the case {worst}"
+        plain, masked = (over(suite, x, "FlashAttention-4") for x in ("8K", "8K-causal"))
+        return (
+            f"{plain} FlashAttention-4 and {usual} cuDNN; if causal, {masked} and {causal}. "
+            f"At worst {least} cuDNN, on the case {worst}"
+        )
+
+    def lists(case: str, rival: str) -> str:
+        forward, backward = (over(x, case, rival) for x in ("prefill", "prefill_backward"))
+        return f"{forward} {rival} forward, and {backward} backward"
 
     def generating(rival: str, mode: str) -> str:
         return over("generate", "8B-128K", f"stock {rival}, {mode}", f"sparse_attn, {mode}")
@@ -43,6 +51,15 @@ def headlines(report: dict[str, Any]) -> list[tuple[str, str]]:
             f"Compiled, {generating('FlexAttention', 'compiled')} the stock model with "
             f"FlexAttention; eager, {generating('SDPA', 'eager')} the stock model",
         ),
+        (
+            "Its first token, with 15% of the prompt's blocks kept",
+            f"{over('first_token', '8B-128K-prompt', 'stock SDPA', 'sparse_attn, 15% kept')} "
+            "the stock model",
+        ),
+        ("Lists of blocks of 128, at 64K tokens", lists("128-grouped", "FlashAttention-4")),
+        ("Lists of blocks of 64, at 32K tokens", lists("64", "ThunderKittens")),
+        ("A list for each token, 32/2 heads, 32K tokens", lists("token-32/2", "fla")),
+        ("The same with 32/8 heads", lists("token-32/8", "dense cuDNN")),
         (
             "Sliding tiles on 18×48×80",
             f"{kittens} ThunderKittens' kernel, {flex} FlexAttention, {cudnn} dense cuDNN",

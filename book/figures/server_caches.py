@@ -91,3 +91,28 @@ def launches(times: Mapping[str, float]) -> Figure:
     axes.set(xlabel="µs for one layer", xmargin=0.12)
     axes.invert_yaxis()
     return figure
+
+
+def service(
+    turns: Sequence[tuple[Mapping[int, str], Sequence[int], Sequence[int], int]],
+    rows: int,
+    pool: int,
+) -> Figure:
+    """Each turn has its rows' requests, the rows that prefill and decode, and the pages held."""
+    figure, (above, below) = panels(2, height=3.6, sharex=True, height_ratios=[1, 1.1])
+    for turn, (names, prompting, decoding, _) in enumerate(turns):
+        for row, name in names.items():
+            colour = ORANGE if row in prompting else BLUE if row in decoding else PALE
+            above.add_patch(Rectangle((turn - 0.45, row - 0.42), 0.9, 0.84, color=colour))
+            shade = "white" if colour == BLUE else "black"
+            above.text(turn, row, name, ha="center", va="center", color=shade)
+    above.set(ylim=(rows - 0.5, -0.5), yticks=range(rows), ylabel="row")
+    above.spines[:].set_visible(False)
+    above.tick_params(length=0)
+    below.bar(range(len(turns)), [held for *_, held in turns], width=0.9, color=SKY)
+    below.axhline(pool, color=GREY, linestyle="--", linewidth=1)
+    below.text(len(turns) - 0.5, pool + 1, "the pool", ha="right", va="bottom", color=GREY)
+    below.set(xlim=(-0.6, len(turns) - 0.4), xticks=range(0, len(turns), 2), xlabel="turn")
+    below.set(ylim=(0, 1.25 * pool), ylabel="pages held")
+    legend(figure, {"a chunk": ORANGE, "decoding": BLUE, "waiting": PALE})
+    return figure

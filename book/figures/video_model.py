@@ -88,3 +88,28 @@ def loads(assignments: Mapping[str, Sequence[Sequence[float]]]) -> Figure:
     axes[0].set_ylabel("modelled time (ms)")
     legend(drawn, {"a dense head": ORANGE, "a head with a window": BLUE})
     return drawn
+
+
+def text_orders(masks: Mapping[str, Tensor], text: int) -> Figure:
+    """masks: [query, key]. In every one, the first `text` tokens are really the text."""
+    drawn, axes = panels(1, len(masks), height=3.0, sharey=True)
+    for ax, (title, mask) in zip(axes, masks.items()):
+        cells(ax, mask.int().numpy(), [PALE, BLUE])
+        ax.axhline(text - 0.5, color=ORANGE, linewidth=1.5)
+        ax.axvline(text - 0.5, color=ORANGE, linewidth=1.5)
+        ax.set(title=title, xlabel="key")
+    axes[0].set_ylabel("query")
+    legend(drawn, {"attended": BLUE, "the text's end": ORANGE})
+    return drawn
+
+
+def schedules(timesteps: Mapping[str, Sequence[float]], dense: int, threshold: float) -> Figure:
+    """Each schedule's timesteps, with the first `dense` steps and a timestep marked."""
+    drawn, ax = panels(height=3.3)
+    ax.axvspan(-0.5, dense - 0.5, color=PALE, label=f"the first {dense} steps")
+    for (name, each), colour in zip(timesteps.items(), (GREEN, BLUE)):
+        ax.plot(each, ".", color=colour, label=name)
+    ax.axhline(threshold, color=ORANGE, linestyle="--", label=f"timestep {threshold:g}")
+    ax.set(xlabel="denoising step", ylabel="timestep")
+    drawn.legend(loc="outside lower center", ncols=2)
+    return drawn
