@@ -58,8 +58,11 @@ def headlines(report: dict[str, Any]) -> list[tuple[str, str]]:
         ),
         ("Lists of blocks of 128, at 64K tokens", lists("128-grouped", "FlashAttention-4")),
         ("Lists of blocks of 64, at 32K tokens", lists("64", "ThunderKittens")),
-        ("A list for each token, 32/2 heads, 32K tokens", lists("token-32/2", "fla")),
-        ("The same with 32/8 heads", lists("token-32/8", "dense cuDNN")),
+        (
+            "A list for each of 32K tokens, with 32 query heads on 2 key heads",
+            lists("token-32/2", "fla"),
+        ),
+        ("The same on 8 key heads", lists("token-32/8", "dense cuDNN")),
         (
             "Sliding tiles on 18×48×80",
             f"{kittens} ThunderKittens' kernel, {flex} FlexAttention, {cudnn} dense cuDNN",

@@ -1,5 +1,6 @@
 """The rules for every contender: it is checked first, and timed at its best setting."""
 
+import gc
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -73,6 +74,7 @@ def race(
 
 
 def _peak(run: Run) -> int:
+    gc.collect()  # or garbage that is freed during the call would hide its own memory
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     run()

@@ -39,7 +39,7 @@ class Perplexity:
 
     @property
     def dense(self) -> float:
-        """The dense model's perplexity: the exponential of its mean loss."""
+        """The dense model's perplexity, which is the exponential of its mean loss."""
         return self.losses[0].mean().exp().item()
 
     @property
