@@ -68,7 +68,7 @@ def configure(call: DecodeCall, device: Device) -> tuple[Config, dict[str, int]]
     fits_three = device.has_large_memory and max(head_dim, config.head_dim_v) <= 128  # on an SM
     if device.has_pdl and is_lean and fits_three:
         settings = settings._replace(registers=LEAN_REGISTERS)
-    elif call.k.element_size() == 1 and device.capability == 80 and head_dim <= 64:
+    elif call.k.element_size() == 1 and device.capability in (80, 120) and head_dim <= 64:
         settings = settings._replace(registers=255)  # ptxas would stop at 168, and spill
     return config, settings.options | pdl_options(device.has_pdl)
 
