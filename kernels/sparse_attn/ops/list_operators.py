@@ -83,12 +83,9 @@ def _bias_gradient(call: Any, sums: Tensor, masses: Tensor, grad_lse: Tensor) ->
 
 
 def _allocate_sorted(call: SortCall) -> tuple[Tensor, ...]:
-    blocks = call.blocks
-    shapes, dtypes = (
-        (blocks.shape, blocks.shape, blocks.shape[:3]),
-        (torch.int32, torch.int64, torch.int32),
-    )
-    return tuple(empty(blocks, *each) for each in zip(shapes, dtypes))
+    blocks, shape = call.blocks, call.blocks.shape
+    rising, order = empty(blocks, shape, torch.int32), empty(blocks, shape, torch.int64)
+    return rising, order, empty(blocks, shape[:3], torch.int32)
 
 
 SORT = Operator("sort_short_lists", SortCall, allocate=_allocate_sorted, results=3, plan=plan_sort)
