@@ -49,6 +49,14 @@ def test_a_ragged_batch_grows_across_a_block(device, kernel_and_reference, optio
     cache.check()
 
 
+@pytest.mark.parametrize("recent", [0, 1])
+def test_a_new_block_is_kept_for_its_score_or_by_force(device, recent):
+    """Its key matches the query far better than any other. Scoring may run before the append."""
+    cache, (q, k, v) = filled(device, (64, 32), budget=1, first=0, recent=recent), tokens(device, 1)
+    k = 3 * q.unflatten(2, (2, 3)).sum(3)
+    assert torch.equal(cache.step(q, k, v), v.repeat_interleave(3, 2))
+
+
 def test_a_full_budget_is_dense_attention(device):
     cache, (q, k, v) = make(device, budget=1.0), tokens(device, 70)
     cache.append(k[:, :-1], v[:, :-1])

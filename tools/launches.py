@@ -39,7 +39,7 @@ from sparse_attn.runtime.device import Device
 from sparse_attn.runtime.launch import Launch
 from sparse_attn.runtime.operators import Operator
 from sparse_attn.runtime.recording import record
-from sparse_attn.selection.top import Budget
+from sparse_attn.selection.budget import Budget
 
 PARTIAL = 9, 13, 20  # a canvas that the default tile does not divide
 
@@ -141,6 +141,17 @@ def append_launches(device: Device, dtype: torch.dtype, size: int, tokens: int) 
     )  # fmt: skip
     turned = RotateCall(new, rows, angles, angles, False, 1)
     return recorded(device, ROTATE, turned) + recorded(device, APPEND, added)
+
+
+def step_launches(device: Device, dtype: torch.dtype, size: int) -> list[Launch]:
+    """Appending a token while the summaries are scored."""
+    rows, q = torch.zeros(2).int(), torch.empty(2, 1, 8, size, dtype=dtype)
+    new, k, v = (q.new_empty(2, n, 2, size) for n in (1, 4096, 4096))
+    call = AppendCall(
+        k, v, new, new, rows, None, rows, rows.bool(), extremes=q.new_empty(2, 2, 64, 2, size),
+        block_size=64, scores=torch.empty(2, 2, 64), q=q,
+    )  # fmt: skip
+    return recorded(device, APPEND, call)
 
 
 def fp8_append_launches(device: Device, size: int, tokens: int) -> list[Launch]:

@@ -78,6 +78,7 @@ def hopper_calls(device: Device) -> Calls:
     tiles = functools.partial(launches.tile_launches, device, "hopper")
     for size in support.HEAD_SIZES:
         yield f"{MAIN} on Hopper, dense D={size}", dense(size)
+        yield f"{MAIN} on Hopper, fixed bits D={size}", dense(size, deterministic=True)
         yield f"{MAIN} on Hopper, partial tiles D={size}", tiles(BF16, size)
     yield f"{MAIN} on Hopper, text first D=64", tiles(BF16, 64, text_first=True)
     yield f"{MAIN} on Hopper, partial tiles, no text", tiles(BF16, 128, text=0)
@@ -165,7 +166,10 @@ def selection_calls(device: Device) -> Calls:
     for size in (128, 256):
         found = launches.score_launches(device, BF16, size, 1, queries=torch.float16)
         yield f"fp16 queries, bf16 summaries D={size}", found[1:2]
-    for blocks in (512, 1024, 2048, 4096, 16384):
+    for dtype, size in ((half, 64), (half, 128), (FP32, 256)):
+        name = plain_name(size) if dtype == half else "plain"
+        yield f"{name}, a step {dtype} D={size}", launches.step_launches(device, dtype, size)
+    for blocks in (512, 1024, 2048, 4096, 8192, 16384):
         yield f"{MAIN}, {blocks} blocks", launches.choice_launches(device, blocks)
 
 

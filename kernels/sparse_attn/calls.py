@@ -197,9 +197,7 @@ class AppendCall(NamedTuple):
     new_k: Tensor  # [B, T, Hk, D]; if they are fp8, they are stored as they are
     new_v: Tensor
     ends: Tensor  # [B], gets the new lengths; -1 for a row that loses a token
-    positions: Tensor | None = (
-        None  # [B], where the tokens go. Or else these two keep track of that:
-    )
+    positions: Tensor | None = None  # [B], where the tokens go. Or these two keep track of that:
     lengths: Tensor | None = None  # advanced in place, while an end of -1 stays so
     overflowed: Tensor | None = None  # [B], set for a row that loses a token
     counts: Tensor | None = None  # [B], how many of the T are real
@@ -210,6 +208,9 @@ class AppendCall(NamedTuple):
     interleaved: bool = False
     extremes: Tensor | None = None  # min/max summaries, which take in a single new token
     block_size: int = 1
+    scores: Tensor | None = None  # which the same launch fills from `extremes`, for these two:
+    q: Tensor | None = None
+    scale: float = 1.0
 
     @property
     def before(self) -> Tensor:

@@ -209,7 +209,7 @@ def test_gradients_repeat_their_bits(device, bias_shape):
 @pytest.mark.parametrize("dropout_p", [0.0, 0.1])
 def test_memory_is_linear_in_length(device, dropout_p):
     for tokens, deterministic in itertools.product((2048, 16_384), (False, True)):
-        most = 4.2 if deterministic or dropout_p else 6.3  # out, 3 grads, and Hopper's dQ in fp32
+        most = 4.2 if dropout_p else 6.3  # out, 3 grads, and Hopper's dQ in fp32
         qkv = [x.requires_grad_() for x in inputs(device, tokens, tokens, heads=(1, 1))]
         torch.cuda.reset_peak_memory_stats()
         # As requested: the allocator may hand out a larger block that another test left behind.

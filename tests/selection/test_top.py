@@ -56,6 +56,26 @@ def test_equals_a_stable_sort(device, blocks, levels):
     assert torch.equal(actual.counts, expected.counts)
 
 
+@pytest.mark.parametrize("blocks", [4000, 8193, 11_111])
+@pytest.mark.parametrize("kind", ["equal", "clustered", "negative", "special"])
+def test_programs_that_share_a_row_agree(device, blocks, kind):
+    """One row, so that it has several parts. Ties and neighbours in the last bit span them all."""
+    normal = random_qkv((1, 1, blocks), dtype=torch.float32, device=device)[0]
+    scores = {
+        "equal": torch.zeros_like(normal),
+        "clustered": 1 + (100 * normal).round() * 2**-23,
+        "negative": -normal.exp(),
+        "special": (normal / normal.round()).masked_fill(normal > 3, NAN),
+    }[kind]
+    for valid in (blocks, blocks // 2, 0):
+        args = scores, torch.tensor([valid], device=device), 0.3
+        with guarded(*args[:2]):
+            actual = sa.top_blocks(*args, block_size=1)
+        expected = references(sa.top_blocks, *args, block_size=1)[0]
+        assert torch.equal(actual.blocks, expected.blocks)
+        assert torch.equal(actual.counts, expected.counts)
+
+
 def test_one_trace_serves_every_batch_size(device):
     torch.compiler.reset()
     top = torch.compile(sa.top_blocks, fullgraph=True, dynamic=True, backend="aot_eager")

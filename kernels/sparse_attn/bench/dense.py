@@ -86,10 +86,10 @@ class Workload:
         return found[0], found[1]
 
 
-def ours(work: Workload, backend: str) -> Attend:
+def ours(work: Workload, backend: str, deterministic: bool = False) -> Attend:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with choose(backend):
-            return attention(q, k, v, **work.options)
+            return attention(q, k, v, **work.options, deterministic=deterministic)
 
     return attend
 
@@ -148,7 +148,7 @@ def measure_forward(case: Case, skip: Collection[str] = ()) -> dict[str, Any]:
 
 
 def measure_backward(case: Case, skip: Collection[str] = ()) -> dict[str, Any]:
-    """The same for the backward pass. The portable kernels are also the deterministic ones."""
+    """The same for the backward pass."""
     return _measure(case, skip, enter_backward, 5 * case.flops // 2, 6 * case.head_size)
 
 
@@ -161,6 +161,7 @@ def _measure(
     calls |= {name: sdpa(work, backend) for name, backend in RIVALS.items()}
     calls["FlashAttention-4"] = flash_attention_4(work, deterministic=False)
     if enter is enter_backward:
+        calls["sparse_attn, deterministic"] = ours(work, "fastest", deterministic=True)
         calls["FlashAttention-4, deterministic"] = flash_attention_4(work, deterministic=True)
     entrants = {name: functools.partial(enter, work, attend) for name, attend in calls.items()}
     results = result_bytes * case.heads * sum(case.lengths)

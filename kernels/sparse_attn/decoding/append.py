@@ -28,7 +28,7 @@ from sparse_attn.decoding.page_owners import owns_pages, plan_users
 from sparse_attn.decoding.rotary import load_rotated, rotary_of
 from sparse_attn.runtime import checks
 from sparse_attn.runtime.device import Device
-from sparse_attn.runtime.launch import Launch
+from sparse_attn.runtime.launch import Launch, do_not_specialize
 from sparse_attn.runtime.recording import empty
 
 
@@ -57,7 +57,7 @@ def stretch_extremes(extremes, batch, head, positions, fits, keys, CONFIG: tl.co
     store_rows(highs, batch, head, block, fits, high, CONFIG.head_dim)
 
 
-@triton.jit(do_not_specialize=["capacity", "key_heads", "tokens"])
+@triton.jit
 def append_tokens(
     new_k, new_v, k, v, before, after, ends, overflowed, counts, pages, users, rotary, extremes,
     capacity, key_heads, tokens, CONFIG: tl.constexpr,
@@ -128,6 +128,6 @@ def plan_append(call: AppendCall, results: None, device: Device) -> list[Launch]
         *map(table, (before, call.lengths, call.ends, call.overflowed, call.counts)),
         pages, users, rotary,
         None if call.extremes is None else tuple(map(view, call.extremes.unbind(3))),
-        capacity_of(call.k, call.page_table), key_heads, tokens, config,
+        *do_not_specialize(capacity_of(call.k, call.page_table), key_heads, tokens), config,
     )  # fmt: skip
     return [*launches, Launch(append_tokens, batch * tiles, args, pdl_options(device.has_pdl))]

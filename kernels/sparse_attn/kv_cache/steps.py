@@ -5,9 +5,11 @@ Each ends with the fields of a `CacheTensors`, after those of an `Options` if it
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from sparse_attn.calls import AppendCall
+from sparse_attn.core.softmax import scale_or_default
 from sparse_attn.kv_cache.tensors import (
     CacheTensors,
     Options,
@@ -17,11 +19,13 @@ from sparse_attn.kv_cache.tensors import (
 )
 from sparse_attn.ops.append import append
 from sparse_attn.ops.decode import DECODE
-from sparse_attn.ops.select import select
+from sparse_attn.ops.select import select, top
 from sparse_attn.ops.summaries import summarize
+from sparse_attn.runtime import checks
 from sparse_attn.runtime.autograd import tied
 from sparse_attn.runtime.backends import chosen
 from sparse_attn.runtime.plans import planned
+from sparse_attn.runtime.recording import empty
 from sparse_attn.selection.summaries import PARTS
 
 
@@ -52,17 +56,20 @@ def summarize_last(cache: CacheTensors, lengths: Tensor, tokens: int) -> None:
     summarize(cache.k, *summaries, lengths, tokens, None, cache.page_table, cache.k_scale)
 
 
-@planned
-def write(k: Tensor, v: Tensor, counts: Tensor | None, *fields: Any) -> None:
-    """Store tokens that are in the cache's own dtype, and have their pages."""
-    cache = CacheTensors(*fields)
+def append_call(cache: CacheTensors, k: Tensor, v: Tensor, counts: Tensor | None) -> AppendCall:
     call = AppendCall(
         cache.k, cache.v, k, v, cache.ends, lengths=cache.lengths, overflowed=cache.overflowed,
         counts=counts, page_table=cache.page_table,
     )  # fmt: skip
     if append_summarizes(cache, k.shape[1]):
         call = call._replace(extremes=cache.summaries, block_size=cache.block_size)
-    append(call)
+    return call
+
+
+@planned
+def write(k: Tensor, v: Tensor, counts: Tensor | None, *fields: Any) -> None:
+    """Store tokens that are in the cache's own dtype, and have their pages."""
+    append(append_call(CacheTensors(*fields), k, v, counts))
 
 
 @planned
@@ -76,9 +83,27 @@ def attend_sparsely(q: Tensor, choice: tuple[Any, ...], *fields: Any) -> tuple[T
     """Choose blocks for the last tokens' queries, and give the output and the lse."""
     options, cache = _unpacked(fields)
     summaries = cache.summaries, None, cache.block_size
-    blocks, counts, bias = select(q, *summaries, cache.ends, None, options.scale, *choice)
+    chosen_blocks = select(q, *summaries, cache.ends, None, options.scale, *choice)
+    return attend_to(cache, q, options, *chosen_blocks)
+
+
+def attend_to(
+    cache: CacheTensors, q: Tensor, options: Options, blocks: Tensor, counts: Tensor,
+    bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     call = decode_call(cache, q, options)
     return DECODE(call._replace(blocks=blocks, counts=counts, bias=bias, is_distinct=True))
+
+
+def write_and_choose(
+    cache: CacheTensors, q: Tensor, k: Tensor, v: Tensor, choice: Choice, options: Options
+) -> tuple[Tensor, Tensor]:
+    """Append a token while the blocks are scored, which saves a launch. Gives lists and counts."""
+    scores = empty(q, cache.summaries.shape[:3], torch.float32)
+    scale = scale_or_default(checks.optional_number("scale", options.scale), q.shape[-1])
+    queries = q if q.ndim == 4 else q[:, None]
+    append(append_call(cache, k, v, None)._replace(scores=scores, q=queries, scale=scale))
+    return top(scores, cache.block_size, cache.ends, None, *choice[:4], 1)
 
 
 @planned
@@ -87,10 +112,15 @@ def whole_step(q: Any, k: Any, v: Any, choice: tuple[Any, ...], *fields: Any) ->
     options, cache = _unpacked(fields)
     check_attending(cache, q, k, v, options)
     k, v = checked_tokens(cache, k, v)
-    write(k, v, None, *cache)
-    if not append_summarizes(cache, k.shape[1]):
-        summarize_last(cache, cache.lengths, k.shape[1])
-    return results("SparseCache.step", *attend_sparsely(q, choice, *fields), options, k, v)
+    summarizes, kept = append_summarizes(cache, k.shape[1]), Choice(*choice)
+    if summarizes and kept.recent:  # the new token's block is forced, and needs no score
+        found = attend_to(cache, q, options, *write_and_choose(cache, q, k, v, kept, options))
+    else:
+        write(k, v, None, *cache)
+        if not summarizes:
+            summarize_last(cache, cache.lengths, k.shape[1])
+        found = attend_sparsely(q, choice, *fields)
+    return results("SparseCache.step", *found, options, k, v)
 
 
 def results(name: str, out: Tensor, lse: Tensor, options: Options, *inputs: Tensor | None) -> Any:

@@ -3,13 +3,13 @@
 import torch
 
 from sparse_attn.calls import AppendCall, RotateCall
-from sparse_attn.decoding.append import plan_append
 from sparse_attn.decoding.rotary import plan_rotation
 from sparse_attn.reference.append import append_reference, rotate_reference
 from sparse_attn.runtime.autograd import no_gradient
 from sparse_attn.runtime.operators import Operator
 from sparse_attn.runtime.overlap import may_overlap
 from sparse_attn.runtime.recording import empty
+from sparse_attn.selection.score_and_append import plan_append_and_scores
 
 
 def append(call: AppendCall) -> None:
@@ -33,8 +33,8 @@ def _apart(call: AppendCall) -> AppendCall:
 
 
 APPEND = Operator(
-    "append", AppendCall, plan=plan_append, reference=append_reference, prepare=_apart,
-    mutates=("k", "v", "ends", "lengths", "overflowed", "extremes"),
+    "append", AppendCall, plan=plan_append_and_scores, reference=append_reference, prepare=_apart,
+    mutates=("k", "v", "ends", "lengths", "overflowed", "extremes", "scores"),
 )  # fmt: skip
 ROTATE = Operator(
     "rotate", RotateCall, allocate=lambda call: empty(call.q, call.q.shape), results=1,

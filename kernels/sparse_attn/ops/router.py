@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from sparse_attn.calls import TopCall
 from sparse_attn.ops.select import TOP
 from sparse_attn.reference.common import product
-from sparse_attn.selection.top import Budget
+from sparse_attn.selection.budget import Budget
 
 LOGITS_AT_ONCE = 2**25  # 128 MiB in fp32
 

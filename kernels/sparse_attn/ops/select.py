@@ -25,9 +25,10 @@ from sparse_attn.runtime.operators import Operator
 from sparse_attn.runtime.plans import planned
 from sparse_attn.runtime.recording import empty
 from sparse_attn.selection.bias import plan_bias
+from sparse_attn.selection.budget import Budget
 from sparse_attn.selection.scores import plan_scores
 from sparse_attn.selection.summaries import PARTS, Summaries
-from sparse_attn.selection.top import Budget, plan_top
+from sparse_attn.selection.top import plan_top
 
 
 class Selection(NamedTuple):
@@ -119,14 +120,14 @@ def top_blocks(
         starts: ``[B]``, the left padding of each row.
     """
     size = block_size_of(scores, lengths, block_size)
-    blocks, counts = _top(
+    blocks, counts = top(
         scores, size, lengths, starts, budget, min_blocks, first, recent, new_tokens
     )
     return Selection(with_block_size(size, blocks, lengths), counts)
 
 
 @planned
-def _top(
+def top(
     scores: Any, block_size: int, lengths: Any, starts: Any, *budget: Any
 ) -> tuple[Tensor, Tensor]:
     checks.tensor("scores", scores, checks.floats(), {"B": None, "Hk": None, "m": None})
@@ -175,7 +176,7 @@ def select(
     kept = list(checked_budget(*choice))
     strength = checked_strength(bias_strength, data.shape[3] == PARTS["pooled"])
     scores, logits = _score(q, data, covered, size, lengths, starts, scale)
-    blocks, counts = _top(scores, size, lengths, starts, *choice)
+    blocks, counts = top(scores, size, lengths, starts, *choice)
     if strength is None:
         return blocks, counts, None
     return blocks, counts, CENTRE(CentreCall(logits, blocks, size, lengths, starts, kept, strength))

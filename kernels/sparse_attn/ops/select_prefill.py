@@ -20,7 +20,7 @@ from sparse_attn.runtime import checks
 from sparse_attn.runtime.autocast import in_one_dtype
 from sparse_attn.runtime.operators import Operator
 from sparse_attn.runtime.recording import empty
-from sparse_attn.selection.top import WHOLE
+from sparse_attn.selection.budget import WHOLE
 
 
 def select_prefill_blocks(

@@ -8,8 +8,8 @@ from torch import Tensor
 from sparse_attn.calls import ScoreCall, TopCall
 from sparse_attn.core.block_lists import NO_CHOICE
 from sparse_attn.runtime import checks
+from sparse_attn.selection.budget import WHOLE, Budget
 from sparse_attn.selection.summaries import Summaries
-from sparse_attn.selection.top import WHOLE, Budget
 
 MAX_BLOCKS = 2**28  # a few counts of blocks are summed in int32
 MAX_GROUP = 256  # one program holds a whole group's queries, or its votes

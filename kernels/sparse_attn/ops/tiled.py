@@ -21,7 +21,7 @@ from sparse_attn.runtime.operators import Operator
 from sparse_attn.runtime.recording import empty
 from sparse_attn.tiled.attention import Attention
 from sparse_attn.tiled.bad_rows import Guard
-from sparse_attn.tiled.hopper.support import backward_backend
+from sparse_attn.tiled.hopper.support import wants_fixed_bits
 from sparse_attn.tiled.plan import Backward, plan_backward, plan_forward
 
 
@@ -102,10 +102,7 @@ def recall(call_type: Any, ctx: Any) -> tuple[Tensor, Tensor, Any, dict[str, Ten
     out, lse, *tensors = ctx.saved_tensors
     call = call_type._make(option if x is None else x for x, option in zip(tensors, ctx.options))
     wanted = {name: x for name, x, is_wanted in zip(call._fields, call, ctx.is_wanted) if is_wanted}
-    call = call._replace(
-        backend=backward_backend(call.backend, call.deterministic),
-        deterministic=call.deterministic or torch.are_deterministic_algorithms_enabled(),
-    )
+    call = call._replace(deterministic=wants_fixed_bits(call.backend, call.deterministic))
     return out, lse, call, wanted
 
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from sparse_attn.core.tensors import is_index
-from sparse_attn.patterns.sequences import find_tile
+from sparse_attn.patterns.sequences import find_tile, swizzle_group
 from sparse_attn.tiled.pattern import Pattern, everywhere, past
 
 MASKED = tl.constexpr(1)
@@ -95,6 +95,15 @@ def key_tile(problem, index, member, CONFIG: tl.constexpr):
 
 
 @triton.jit
+def leader(problem, index, work, CONFIG: tl.constexpr):
+    """The tile of keys before this one. With no left window, all steps start at the last query."""
+    sequences, heads, tiles, group = problem.grid
+    batch_heads = sequences * heads if problem.q_offsets is None else heads
+    _, width = swizzle_group(index, batch_heads, tiles, group)
+    return tl.where(work.rows.first > 0, index - width, -1)
+
+
+@triton.jit
 def rows(work, lanes, CONFIG: tl.constexpr):
     own, valid = work.rows.first + lanes, work.rows.valid
     return work.rows.base + own, (own >= valid.first) & (own < valid.end), own < work.rows.count
@@ -155,4 +164,4 @@ def coords(work, block, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
 
 _SHARED = dict(rows=rows, begin=begin, advance=advance, columns=columns, mask=mask, is_full=is_full)
 DENSE = Pattern(tile=query_tile, coords=coords, **_SHARED)
-DENSE_TRANSPOSE = Pattern(tile=key_tile, coords=coords, **_SHARED)
+DENSE_TRANSPOSE = Pattern(tile=key_tile, coords=coords, leader=leader, **_SHARED)

@@ -21,6 +21,7 @@ from sparse_attn.tiled.bad_rows import Guard, Limits, plan_bad_rows
 from sparse_attn.tiled.pattern import Blocks, Tiling
 
 L2_BUDGET = 16 * 2**20  # for the columns that the programs of one swizzle group visit
+MANY_TILES = 8192  # so many leave no tail worth evening out, and dQ has a use for the L2 cache
 SHORT = 64  # queries: so few leave most of a large tile empty
 
 
@@ -33,6 +34,9 @@ def dense_tiling(call: AttentionCall, blocks: Blocks) -> Tiling:
         tiles, batch_heads = tokens // blocks.BLOCK_M + sequences, heads
     longest = call.longest_q if blocks.is_transposed else call.longest_k
     group = L2_BUDGET // max(1, longest * (k.shape[3] + v.shape[3]) * k.element_size())
+    adds_freely = blocks.is_hopper and blocks.is_transposed and not blocks.is_ordered
+    if adds_freely and batch_heads * tiles >= MANY_TILES:
+        group = 1
     sides = (call.left, k.shape[2]), (call.right, q.shape[2])
     problem = DenseProblem(
         do_not_specialize(sequences, heads, tiles, max(1, min(group, batch_heads))),
@@ -52,7 +56,7 @@ def dense_attention(call: AttentionCall) -> Attention:
         slopes=None if call.slopes is None else call.slopes.expand(len(q), -1),
         bias=None if call.bias is None else call.bias.expand(*q.shape[:3], k.shape[2]),
         dropout=dropout(call.seed, call.dropout_p), is_packed=call.layout == "thd",
-        is_short=call.longest_q <= SHORT,
+        is_short=call.longest_q <= SHORT, has_leaders=call.left < 0,
     )  # fmt: skip
 
 

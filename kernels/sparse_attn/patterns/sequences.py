@@ -36,13 +36,19 @@ class Sequence(NamedTuple):
 
 
 @triton.jit
+def swizzle_group(index, batch_heads, tiles, group):
+    """The first head of this program's group, and how many it has."""
+    first = index // tiles // group * group
+    return first, tl.minimum(group, batch_heads - first)
+
+
+@triton.jit
 def swizzle(index, batch_heads, tiles, group, LAST_FIRST: tl.constexpr):
     """This program's batch-head index and tile. Under a causal mask, the longest tiles come first.
 
     Heads are taken a `group` at a time: as many as keep their keys in the L2 cache together.
     """
-    first = index // tiles // group * group
-    width = tl.minimum(group, batch_heads - first)
+    first, width = swizzle_group(index, batch_heads, tiles, group)
     within = index - first * tiles
     tile = tiles - 1 - within // width if LAST_FIRST else within // width
     return first + within % width, tile

@@ -19,7 +19,7 @@ from sparse_attn.reference.common import (
     working_dtype,
 )
 from sparse_attn.runtime import checks
-from sparse_attn.selection.top import WHOLE, Budget
+from sparse_attn.selection.budget import WHOLE, Budget
 
 
 def summarize_reference(call: SummarizeCall) -> None:

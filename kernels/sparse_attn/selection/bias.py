@@ -9,8 +9,8 @@ from sparse_attn.core.pdl import pdl_options, pdl_wait
 from sparse_attn.core.tensors import entry, table
 from sparse_attn.runtime.device import Device
 from sparse_attn.runtime.launch import Launch, do_not_specialize
+from sparse_attn.selection.budget import Budget, allowance
 from sparse_attn.selection.scores import valid_blocks
-from sparse_attn.selection.top import Budget, allowance
 
 STEP = tl.constexpr(1024)
 

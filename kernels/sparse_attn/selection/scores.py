@@ -14,7 +14,7 @@ from sparse_attn.core.pdl import pdl_options, pdl_wait
 from sparse_attn.core.softmax import LOG2_E, NEG_INF, empty_state, softmax_weights
 from sparse_attn.core.tensors import entry, load_rows, table, view
 from sparse_attn.runtime.device import Device
-from sparse_attn.runtime.launch import Launch
+from sparse_attn.runtime.launch import Launch, do_not_specialize
 from sparse_attn.runtime.settings import size_class
 from sparse_attn.selection.summaries import PARTS, first_stale_block
 
@@ -63,14 +63,15 @@ def upper_bounds(query, lows, highs):
     return tl.sum(query * corners, 1)
 
 
-@triton.jit(do_not_specialize=["key_heads", "tokens", "blocks"])
+@triton.jit
 def score_summaries(
     q, lows, highs, covered, out, lengths, starts, scale, key_heads, tokens, blocks,
-    CONFIG: tl.constexpr,
+    CONFIG: tl.constexpr, first_program,
 ):  # fmt: skip
     """Bounds for a key head; or with no `highs`, each query head's logits for the means."""
     TILES: tl.constexpr = (CONFIG.group + CONFIG.rows - 1) // CONFIG.rows
-    tile, program = tl.program_id(0) % TILES, tl.program_id(0) // TILES
+    program = tl.program_id(0) - first_program
+    tile, program = program % TILES, program // TILES
     key_head, program = program % key_heads, program // key_heads
     chunks = tl.cdiv(blocks, CONFIG.chunk)
     batch, numbers = program // chunks, program % chunks * CONFIG.chunk + tl.arange(0, CONFIG.chunk)
@@ -150,8 +151,8 @@ def plan_scores(call: ScoreCall, results: Sequence[Tensor], device: Device) -> l
     args = (
         view(q.transpose(1, 2)), view(data[:, :, :, 0]),
         None if is_pooled else view(data[:, :, :, 1]), table(covered),
-        table(logits if is_pooled else scores), *ends, scale, key_heads, q.shape[1], blocks,
-        config._replace(rows=rows),
+        table(logits if is_pooled else scores), *ends, scale,
+        *do_not_specialize(key_heads, q.shape[1], blocks), config._replace(rows=rows), 0,
     )  # fmt: skip
     programs = batch * triton.cdiv(blocks, chunk) * key_heads * triton.cdiv(group, rows)
     launches = [Launch(score_summaries, programs, args, pdl_options(uses_pdl))]

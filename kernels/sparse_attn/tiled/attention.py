@@ -29,6 +29,7 @@ class Attention(NamedTuple):
     is_packed: bool = False  # the batch rows share one token axis
     is_short: bool = False  # there are too few queries together to fill a large tile
     is_scattered: bool = False  # neighbouring tiles do not visit the same columns
+    has_leaders: bool = False  # the transpose's `leader` holds for this call
     box_tokens: int | None = None  # see `tiled_settings`
     hopper_needs: str | None = None  # what the pattern lacks for the Hopper kernels
     warpgroups: int = 2  # the consumers of a Hopper program: one, where only 64 rows share steps
@@ -54,7 +55,7 @@ class Attention(NamedTuple):
         config = Config(
             tiling.pattern, tiling.shape, tiling.segments, blocks.BLOCK_M, blocks.BLOCK_N,
             self.k.shape[3], self.v.shape[3], group, 1 if tiling.heads_differ else group,
-            needs_precise_tanh(self.q.dtype, self.softcap), blocks.is_hopper,
+            needs_precise_tanh(self.q.dtype, self.softcap), blocks.is_hopper, blocks.is_ordered,
         )  # fmt: skip
         return tiling._replace(
             row_boxes=tiling.row_boxes or (line(rows.shape[2], blocks.BLOCK_M),),

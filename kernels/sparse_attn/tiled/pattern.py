@@ -78,6 +78,8 @@ class Pattern(str):
     - `coords(work, cursor, SEGMENT)`: the columns' place in the segment's TMA `Box`. By default,
       their first token.
     - `row_coords(work, SEGMENT)`: whether the rows lie in that segment's `Box`, and where.
+    - `leader(problem, index, work)`, for a transpose: the last earlier program whose steps begin
+      with all of this one's, or -1. Hopper's backward pass needs it to give dQ fixed bits.
 
     A bias, ALiBi and dropout also need `work.sequence`, as in `patterns.sequences`.
 
@@ -101,6 +103,7 @@ class Blocks(NamedTuple):
     BLOCK_N: int
     is_transposed: bool
     is_hopper: bool  # every copy is TMA's, which reads its columns whether they are valid or not
+    is_ordered: bool = False  # programs will wait for their `leader`
 
 
 class Tiling(NamedTuple):
@@ -131,4 +134,5 @@ class Config(NamedTuple):
     together: int  # of those, how many take the same steps: all, or one
     precise: bool  # which tanh a softcap uses
     is_hopper: bool
+    is_ordered: bool
     parts: int = 1  # Hopper's backward programs for one tile of keys: one, or a group's heads

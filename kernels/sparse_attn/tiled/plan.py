@@ -101,10 +101,11 @@ def plan_backward(
     saved, settings = save(attention, grad_out), attention.settings(device)
     forward = view(tensors.out), table(tensors.lse), table(tensors.grad_lse)
     grad_q, grad_k, grad_v = map(view, tensors[4:7])
-    if support.takes_backward(attention, grad_out, device, backend):
+    if support.takes_backward(attention, grad_out, device, backend, deterministic):
         from sparse_attn.tiled.hopper.plan import plan_hopper_backward
 
-        return plan_hopper_backward(attention, saved, forward, (grad_q, grad_k, grad_v))
+        grads = grad_q, grad_k, grad_v
+        return plan_hopper_backward(attention, saved, forward, grads, deterministic)
 
     results: Any = forward, grad_q, scale
     launches = [_portable(dq_kernel, attention, settings.dq, saved, results, (k, v), device)]

@@ -1,7 +1,9 @@
 """The two small kernels around the fused backward kernel, whose programs all add to dQ in fp32.
 
 In `dq_accum`, each 16 channels are stored in the order in which four threads hold them, so that a
-thread adds four with one instruction. Channel 8a + 2b + c stands at 4b + 2a + c.
+thread adds four with one instruction. Channel 8a + 2b + c has the place 4b + 2a + c. Those 16 are
+half of a line of the L2 cache, and the other half has the same of the next row. An instruction's
+adds to eight rows then reach four lines and not eight.
 """
 
 from typing import NamedTuple
@@ -21,13 +23,23 @@ class Sizes(NamedTuple):
 
 
 @triton.jit
-def accum_rows(saved, dq_accum, heads, tokens, SIZE: tl.constexpr):
-    """This program's queries, and where their sums are. Those are numbered as `log_sums` is."""
+def own_rows(heads, tokens):
+    """The batch row, head and ACCUM_ROWS tokens of a program in one of these small kernels."""
     head, program = tl.program_id(0) % heads, tl.program_id(0) // heads
     tiles = tl.cdiv(tokens, ACCUM_ROWS)
-    batch, rows = program // tiles, program % tiles * ACCUM_ROWS + tl.arange(0, ACCUM_ROWS)
-    starts = dq_accum + row_number(saved, batch, head, rows) * SIZE
-    return batch, head, rows, starts[:, None] + tl.arange(0, SIZE)[None, :]
+    return program // tiles, head, program % tiles * ACCUM_ROWS + tl.arange(0, ACCUM_ROWS)
+
+
+@triton.jit
+def accum_number(row, SIZE: tl.constexpr):
+    """Where the sums of a row of `log_sums` begin, in half lines. An int32 counts 128 GiB."""
+    return ((row >> 1) * (SIZE // 8) + (row & 1)).to(tl.int32)
+
+
+@triton.jit
+def accum_addresses(dq_accum, numbers, places):
+    starts = dq_accum + numbers.to(tl.int64) * 16
+    return starts[:, None] + places[None, :] % 16 + places[None, :] // 16 * 32
 
 
 @triton.jit
@@ -38,14 +50,19 @@ def row_number(saved, batch, head, tokens):
 
 @triton.jit(do_not_specialize=["heads", "tokens"])
 def preprocess(saved, results, dq_accum, heads, tokens, CONFIG: tl.constexpr):
-    batch, head, rows, addresses = accum_rows(saved, dq_accum, heads, tokens, CONFIG.head_dim)
+    SIZE: tl.constexpr = CONFIG.head_dim
+    batch, head, rows = own_rows(heads, tokens)
     prepare_queries(saved, results, batch, head, rows, rows < tokens, CONFIG)
+    numbers = accum_number(row_number(saved, batch, head, rows), SIZE)
+    addresses = accum_addresses(dq_accum, numbers, tl.arange(0, SIZE))
     tl.store(addresses, 0.0, mask=rows[:, None] < tokens)
 
 
 @triton.jit(do_not_specialize=["heads", "tokens"])
 def postprocess(saved, grad_q, factor, dq_accum, heads, tokens, SIZE: tl.constexpr):
-    batch, head, rows, addresses = accum_rows(saved, dq_accum, heads, tokens, SIZE)
+    batch, head, rows = own_rows(heads, tokens)
+    numbers = accum_number(row_number(saved, batch, head, rows), SIZE)
+    addresses = accum_addresses(dq_accum, numbers, tl.arange(0, SIZE))
     total = tl.load(addresses, mask=rows[:, None] < tokens) * factor
     total = (
         total.reshape(ACCUM_ROWS, SIZE // 16, 4, 2, 2)

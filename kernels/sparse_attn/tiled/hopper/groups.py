@@ -13,9 +13,9 @@ from sparse_attn.core.tensors import View, load_rows, store_rows, view
 from sparse_attn.runtime.launch import Launch
 from sparse_attn.runtime.recording import empty
 from sparse_attn.tiled.attention import Attention
+from sparse_attn.tiled.hopper.dq_accum import ACCUM_ROWS, own_rows
 
 L2_BUDGET = 32 * 2**20  # of an H100's 50 MB
-SUM_ROWS = tl.constexpr(32)
 
 
 def count_parts(attention: Attention) -> int:
@@ -37,10 +37,8 @@ def make_parts(attention: Attention) -> Tensor:
 @triton.jit(do_not_specialize=["heads", "tokens"])
 def add_parts(parts, grad, heads, tokens, GROUP: tl.constexpr, SIZE: tl.constexpr):
     """In a fixed order, so that dK and dV have the same bits every time."""
-    head, program = tl.program_id(0) % heads, tl.program_id(0) // heads
-    tiles = tl.cdiv(tokens, SUM_ROWS)
-    batch, rows = program // tiles, program % tiles * SUM_ROWS + tl.arange(0, SUM_ROWS)
-    total = tl.zeros([SUM_ROWS, SIZE], tl.float32)
+    batch, head, rows = own_rows(heads, tokens)
+    total = tl.zeros([ACCUM_ROWS, SIZE], tl.float32)
     for member in range(GROUP):
         total += load_rows(parts, batch, head * GROUP + member, rows, rows < tokens, SIZE)
     store_rows(grad, batch, head, rows, rows < tokens, total, SIZE)
@@ -49,6 +47,6 @@ def add_parts(parts, grad, heads, tokens, GROUP: tl.constexpr, SIZE: tl.constexp
 def plan_sum(attention: Attention, parts: Tensor, grad: View) -> Launch:
     """Rows that are in no packed sequence get junk, which the guard then replaces."""
     batch, heads, tokens, size = attention.k.shape
-    programs = (1 if attention.is_packed else batch) * heads * triton.cdiv(tokens, SUM_ROWS.value)
+    programs = (1 if attention.is_packed else batch) * heads * triton.cdiv(tokens, ACCUM_ROWS.value)
     args = view(parts), grad, heads, tokens, parts.shape[1] // heads, size
     return Launch(add_parts, programs, args, {})

@@ -51,7 +51,7 @@ def plan_hopper_forward(attention: Attention, results: Any, device: Device) -> l
 
 
 def plan_hopper_backward(
-    attention: Attention, saved: Saved, forward: Any, grads: Sequence[View]
+    attention: Attention, saved: Saved, forward: Any, grads: Sequence[View], is_ordered: bool
 ) -> list[Launch]:
     """forward: the output, the lse and its gradient. grads: of q, k and v."""
     (batch, heads, tokens, size), factor = attention.q.shape, attention.factor
@@ -60,19 +60,21 @@ def plan_hopper_backward(
     programs, rest = rows * triton.cdiv(tokens, ACCUM_ROWS.value), (dq_accum, heads, tokens)
 
     keys = attention.warpgroups * ROWS
-    tiling, config = attention.lay_out(Blocks(keys, BLOCK_N.value, True, True))
+    tiling, config = attention.lay_out(Blocks(keys, BLOCK_N.value, True, True, is_ordered))
     config, targets, sums = config._replace(parts=count_parts(attention)), grads[1:], []
     if config.parts > 1:
         parts = make_parts(attention), make_parts(attention)
         sums = [plan_sum(attention, *pair) for pair in zip(parts, targets)]
         targets = [view(x) for x in parts]
+    progress = empty(attention.q, (tiling.tiles,), torch.int32) if is_ordered else None
     results = dq_accum, *targets, attention.score_mod().common.outer, factor
     args = (
         *_descriptors(attention.q, tiling.column_boxes),
         *_descriptors(saved.grad_out.data, tiling.column_boxes),
-        saved, results, tiling.problem, config,
+        saved, results, tiling.problem, progress, config,
     )  # fmt: skip
     return [
+        *([] if progress is None else [plan_fill(progress)]),
         Launch(preprocess, programs, (saved, forward, *rest, Sizes(size, size)), {}),
         Launch(backward_hopper, tiling.tiles * config.parts, args, OPTIONS[attention.warpgroups]),
         Launch(postprocess, programs, (saved, grads[0], factor, *rest, size), {}),

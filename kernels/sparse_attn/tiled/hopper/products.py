@@ -12,7 +12,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from sparse_attn.tiled.hopper import releases
-from sparse_attn.tiled.hopper.layouts import ROWS, product_layout
+from sparse_attn.tiled.hopper.dq_accum import accum_addresses
+from sparse_attn.tiled.hopper.layouts import ROWS, operand_layout, product_layout
 from sparse_attn.tiled.hopper.pipeline import (
     PLAIN,
     Pipeline,
@@ -33,12 +34,14 @@ class BackwardShared(NamedTuple):
     grad_outs: Any
     log_sums: Any
     deltas: Any
-    numbers: Any  # of the queries' rows in dq_accum; -1 for a query that does not count
+    numbers: Any  # of the queries' sums in dq_accum; -1 for a query that does not count
     exchange: Pipeline  # dlogits, [keys, queries]
 
 
 @gluon.jit
-def make_shared(dtype: gl.constexpr, SIZE: gl.constexpr, WARPGROUPS: gl.constexpr):
+def make_shared(
+    dtype: gl.constexpr, SIZE: gl.constexpr, WARPGROUPS: gl.constexpr, IS_ORDERED: gl.constexpr
+):
     KEYS: gl.constexpr = WARPGROUPS * ROWS
     STAGES: gl.constexpr = 3 if WARPGROUPS == 2 else 2  # or two programs would not fit on an SM
     EXCHANGE_STAGES: gl.constexpr = 2 if WARPGROUPS == 2 else 1
@@ -55,7 +58,9 @@ def make_shared(dtype: gl.constexpr, SIZE: gl.constexpr, WARPGROUPS: gl.constexp
         gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_N], PLAIN),
         gl.allocate_shared_memory(gl.int32, [STAGES + 1, BLOCK_N], PLAIN),  # dQ may be late
         Pipeline(
-            exchange, barriers(EXCHANGE_STAGES, WARPGROUPS), barriers(EXCHANGE_STAGES, WARPGROUPS)
+            exchange,
+            barriers(EXCHANGE_STAGES, WARPGROUPS + 1 if IS_ORDERED else WARPGROUPS),
+            barriers(EXCHANGE_STAGES, WARPGROUPS),
         ),
     )
 
@@ -79,10 +84,22 @@ def whole(tile, done):
 
 
 @gluon.jit
+def hold(tile, WARPGROUP: gl.constexpr):
+    """A program's keys or values for `start_product`: in registers, where small heads leave room.
+
+    Read from shared memory in every step, they take half of its bandwidth while that product runs.
+    """
+    if tile.shape[1] > ROWS and tile.shape[2] <= 64:
+        return tile.index(0).slice(WARPGROUP * ROWS, ROWS).load(operand_layout(BLOCK_N))
+    else:
+        return tile
+
+
+@gluon.jit
 def start_product(own, done, columns, WARPGROUP: gl.constexpr):
     """Start the product of this warpgroup's keys or values with a step's queries or dO."""
     blank = gl.full([ROWS, BLOCK_N], 0.0, gl.float32, product_layout(BLOCK_N))
-    rows = whole(own, done).slice(WARPGROUP * ROWS, ROWS)
+    rows = own if len(own.shape) == 2 else whole(own, done).slice(WARPGROUP * ROWS, ROWS)
     return warpgroup_mma(rows, columns.permute((1, 0)), blank, use_acc=False, is_async=True)
 
 
@@ -113,11 +130,25 @@ def add_grad_q(grad_q, dq_accum, numbers, WHICH: gl.constexpr):
     grad_q = (
         grad_q.reshape(BLOCK_N, HALF // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(BLOCK_N, HALF)
     )
-    starts = dq_accum + numbers.to(gl.int64) * (2 * HALF) + WHICH * HALF
-    channels = gl.arange(0, HALF, gl.SliceLayout(0, FOURS))[None, :]
-    addresses = starts[:, None] + channels % 16 + channels // 16 * 16  # kept apart, as in `past`
+    places = gl.arange(WHICH * HALF, (WHICH + 1) * HALF, gl.SliceLayout(0, FOURS))
+    addresses = accum_addresses(dq_accum, numbers, places)
     grad_q = gl.convert_layout(grad_q, FOURS, assert_trivial=True)
     gl.atomic_add(addresses, grad_q, mask=numbers[:, None] >= 0, sem="relaxed")
+
+
+@gluon.jit
+def add_and_release(
+    grad_q, dq_accum, numbers, shared, step, WHICH: gl.constexpr, CONFIG: gl.constexpr
+):
+    """Add half of a step's dQ, and hand back its stage of the exchange. Step -1 holds none."""
+    same_stage = step + shared.exchange.buffers.shape[0]
+    if CONFIG.is_ordered:  # the release then also says that every thread has made its adds
+        add_grad_q(grad_q, dq_accum, numbers, WHICH)
+        releases.barrier()
+        consumer_release(shared.exchange, same_stage, step >= 0)
+    else:
+        consumer_release(shared.exchange, same_stage, step >= 0)
+        add_grad_q(grad_q, dq_accum, numbers, WHICH)
 
 
 @gluon.jit

@@ -31,10 +31,14 @@ def takes_forward(attention: Attention, device: Device, backend: str) -> bool:
     return not needs and (backend == "hopper" or not attention.is_short)
 
 
-def takes_backward(attention: Attention, grad_out: Tensor, device: Device, backend: str) -> bool:
+def takes_backward(
+    attention: Attention, grad_out: Tensor, device: Device, backend: str, deterministic: bool
+) -> bool:
     """Whether the fused kernel gets a call. The portable ones take what it cannot."""
     q, k, v = attention[:3]
     if backend == "triton" or (attention.is_short and backend != "hopper") or not k.shape[2]:
+        return False
+    if deterministic and not attention.has_leaders:
         return False
     if attention.score_mod().common.inner is not None or _lacking(attention):
         return False
@@ -51,14 +55,11 @@ def _lacking(attention: Attention) -> str | None:
     return needs[0] if needs else attention.hopper_needs
 
 
-def backward_backend(backend: str, deterministic: bool) -> str:
-    """The fused backward kernel adds to dQ in no fixed order, so fixed bits need the portable ones.
-
-    PyTorch's switch asks for them too, unless it only warns and "hopper" was forced.
-    """
+def wants_fixed_bits(backend: str, deterministic: bool) -> bool:
+    """PyTorch's switch asks for them too, unless it only warns and "hopper" was forced."""
     is_on = torch.are_deterministic_algorithms_enabled()
     is_excused = backend == "hopper" and torch.is_deterministic_algorithms_warn_only_enabled()
-    return "triton" if deterministic or (is_on and not is_excused) else backend
+    return deterministic or (is_on and not is_excused)
 
 
 def obstacle(q: Tensor, k: Tensor, v: Tensor, device: Device) -> str | None:
