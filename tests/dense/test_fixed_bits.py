@@ -30,8 +30,9 @@ def test_gradients_are_right_and_repeat(device, hopper, case):
     qkv = random_qkv((2, queries, heads, size), (2, keys, key_heads, size), device=device)
     if "cu_seqlens_q" in options:
         qkv, options = [x[0] for x in qkv], options | dict(layout="thd", causal=True)
+    qkv = [x.requires_grad_() for x in qkv]
     check_gradients(sa.attention, *qkv, **options)
-    out = sa.attention(*(x.requires_grad_() for x in qkv), **options)
+    out = sa.attention(*qkv, **options)
     first, *others = [torch.autograd.grad(out, qkv, qkv[0], retain_graph=True) for _ in range(30)]
     assert all(all(map(torch.equal, first, other)) for other in others)
 

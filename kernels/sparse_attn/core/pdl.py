@@ -11,11 +11,12 @@ def pdl_options(wanted: bool) -> dict[str, bool]:
 
 
 @triton.jit
-def pdl_wait(USES_PDL: tl.constexpr):
-    """Wait for the kernel before this one to end, and let the next one start."""
+def pdl_wait(USES_PDL: tl.constexpr, SIGNALS: tl.constexpr = True):
+    """Wait for the kernel before this one to end. With SIGNALS, let the next one start."""
     if USES_PDL:
         gdc_wait()
-        gdc_launch_dependents()
+        if SIGNALS:
+            gdc_launch_dependents()
 
 
 @triton.jit

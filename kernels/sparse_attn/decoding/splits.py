@@ -22,7 +22,7 @@ PROGRAM_COST = 0.4  # for each program on an SM: its query, and its partial resu
 COMBINE_COST = 1.6  # to run the combine kernel at all
 PART_COST = 0.005  # for each part that it merges
 MOST_SPLITS = 128
-NEARLY_ONE = 1.2  # lists for each SM: from 1 up to this, the model splits where it should not
+NEARLY_ONE = 1.2  # lists for each SM: above 1 and up to this, the model splits and should not
 LONG_ROW = 64  # steps: so many in one program would outlast the rest of an uneven batch
 SHARED_SPLITS = 3  # at least, for such a batch: no program is then over 1.5 times the mean
 
@@ -45,7 +45,7 @@ def modelled_time(units: int, steps: int, splits: int, multiprocessors: int) -> 
 
 @functools.lru_cache(maxsize=4096)
 def fastest_splits(units: int, steps: int, multiprocessors: int, least: int) -> int:
-    if least == 1 and multiprocessors <= units <= NEARLY_ONE * multiprocessors:
+    if least == 1 and multiprocessors < units <= NEARLY_ONE * multiprocessors:
         return 1
     candidates = range(least, max(1, min(steps, MOST_SPLITS)) + 1)
     return min(candidates, key=lambda splits: modelled_time(units, steps, splits, multiprocessors))

@@ -22,6 +22,7 @@ from sparse_attn.tiled.pattern import Blocks, Tiling
 
 L2_BUDGET = 16 * 2**20  # for the columns that the programs of one swizzle group visit
 MANY_TILES = 8192  # so many leave no tail worth evening out, and dQ has a use for the L2 cache
+MOST_IN_ORDER = 16  # heads in a swizzle group
 SHORT = 64  # queries: so few leave most of a large tile empty
 
 
@@ -34,8 +35,9 @@ def dense_tiling(call: AttentionCall, blocks: Blocks) -> Tiling:
         tiles, batch_heads = tokens // blocks.BLOCK_M + sequences, heads
     longest = call.longest_q if blocks.is_transposed else call.longest_k
     group = L2_BUDGET // max(1, longest * (k.shape[3] + v.shape[3]) * k.element_size())
-    adds_freely = blocks.is_hopper and blocks.is_transposed and not blocks.is_ordered
-    if adds_freely and batch_heads * tiles >= MANY_TILES:
+    if blocks.is_ordered:  # a head's programs start one after another, so more heads keep SMs busy
+        group = min(2 * group, MOST_IN_ORDER)
+    elif blocks.is_hopper and blocks.is_transposed and batch_heads * tiles >= MANY_TILES:
         group = 1
     sides = (call.left, k.shape[2]), (call.right, q.shape[2])
     problem = DenseProblem(

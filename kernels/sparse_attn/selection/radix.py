@@ -48,7 +48,7 @@ def next_digit(last, part, parts):
 @triton.jit
 def count_digits(scores, last, result, shift, CONFIG: tl.constexpr):
     """Count the digits that begin at bit `shift`. In the first round, `last` is None."""
-    row, part, room, _ = start_part(scores, CONFIG)
+    row, part, room, _ = start_part(scores, True, CONFIG)
     prefix, above = tl.cast(0, tl.uint32), 0
     if last is not None:
         prefix, room, above, _tied = next_digit(last, part, scores.parts)

@@ -52,13 +52,13 @@ class Part(NamedTuple):
 
 
 @triton.jit
-def start_part(scores, CONFIG: tl.constexpr):
+def start_part(scores, SIGNALS: tl.constexpr, CONFIG: tl.constexpr):
     """Wait for the kernel before. Gives the row, the part, how many to keep, and if it is bad."""
     number, index = tl.program_id(0) // scores.parts, tl.program_id(0) % scores.parts
     batch, own = number // scores.key_heads, scores.data + number.to(tl.int64) * scores.blocks
     if CONFIG.uses_pdl:
         prefetch(entry(scores.lengths, (batch,)))  # so that the divisions come before the wait
-    pdl_wait(CONFIG.uses_pdl)
+    pdl_wait(CONFIG.uses_pdl, SIGNALS)
     valid, _, length, is_bad = valid_blocks(
         scores.lengths, scores.starts, batch, scores.blocks, CONFIG.block_size
     )

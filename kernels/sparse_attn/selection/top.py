@@ -22,7 +22,7 @@ from sparse_attn.selection.ranks import NAN_RANK, Scores, TopConfig, ranks, star
 from sparse_attn.selection.threshold import find_threshold
 
 LEAST_HELD, MOST_HELD = 512, 8192  # scores in one program's registers
-TILE = 1024  # scores that a program lists or counts in a step
+SMALL = 1024  # scores: so few are for four warps, and for one step of a loop over a part
 
 
 @triton.jit
@@ -46,7 +46,8 @@ def search(row, part, wanted, CONFIG: tl.constexpr):
 @triton.jit(do_not_specialize=["width"])
 def keep_best(scores, last_round, lists, counts, width, CONFIG: tl.constexpr):
     """List the kept blocks in rising order, and then -1. Of equal scores, the lower number wins."""
-    row, part, wanted, is_bad = start_part(scores, CONFIG)
+    # No early signal: attention's programs would land unevenly among ours, and stay so.
+    row, part, wanted, is_bad = start_part(scores, False, CONFIG)
     if last_round is None:
         threshold, room, above, tied = search(row, part, wanted, CONFIG)
     else:
@@ -76,16 +77,17 @@ def plan_top(call: TopCall, results: Sequence[Tensor], device: Device) -> list[L
     (batch, key_heads, blocks), (lists, counts) = call.scores.shape, results
     rows, is_long = batch * key_heads, blocks > MOST_HELD
     held = 0 if is_long else max(LEAST_HELD, triton.next_power_of_2(blocks))
-    config = TopConfig(call.block_size, held, min(held or TILE, TILE), device.has_pdl)
-    tiles = max(1, triton.cdiv(blocks, config.tile))
+    tile, warps = (LEAST_HELD, 8) if held > SMALL else (held or SMALL, 4)
+    config = TopConfig(call.block_size, held, tile, device.has_pdl)
+    tiles = max(1, triton.cdiv(blocks, tile))
     tiles_each = triton.cdiv(tiles, min(max(1, device.sm_count // max(1, rows)), MOST_PARTS.value))
     parts = triton.cdiv(tiles, tiles_each)
     scores = Scores(
         call.scores, table(call.lengths), table(call.starts),
         Budget(*do_not_specialize(*call.budget)),
-        *do_not_specialize(key_heads, blocks, parts, tiles_each * config.tile),
+        *do_not_specialize(key_heads, blocks, parts, tiles_each * tile),
     )  # fmt: skip
-    options = {"num_warps": 4 if 0 < held <= 1024 else 8} | pdl_options(device.has_pdl)
+    options = {"num_warps": warps} | pdl_options(device.has_pdl)
     rounds, last = plan_rounds(scores, rows * parts, config, options) if is_long else ([], None)
     args = scores, last, lists, counts, lists.shape[2], config
     return [*rounds, Launch(keep_best, rows * parts, args, options)]
