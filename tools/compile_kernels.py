@@ -42,7 +42,7 @@ MAY_SPILL = {  # for "kernel: call"
     "gfx1100": r"dkv_kernel: .*",
 }
 MAY_SPILL_IN_A_STEP = {  # on these releases of Triton
-    "backward_hopper: main on Hopper, a list a head, lists": ((3, 8), (3, 9)),
+    "backward_hopper: main on Hopper, a list a head, lists": ((3, 9),),
 }
 
 

@@ -4,12 +4,12 @@ import torch
 
 from sparse_attn.calls import AppendCall, RotateCall
 from sparse_attn.decoding.rotary import plan_rotation
+from sparse_attn.ops.score_and_append import plan_append_and_scores
 from sparse_attn.reference.append import append_reference, rotate_reference
 from sparse_attn.runtime.autograd import no_gradient
 from sparse_attn.runtime.operators import Operator
 from sparse_attn.runtime.overlap import may_overlap
 from sparse_attn.runtime.recording import empty
-from sparse_attn.selection.score_and_append import plan_append_and_scores
 
 
 def append(call: AppendCall) -> None:

@@ -165,7 +165,8 @@ def consume(shared, saved, work, problem, results, WARPGROUP: gl.constexpr, CONF
 
             weights = gl.convert_layout(weights, operand_layout(SIZE))
             grad_logits = gl.convert_layout(grad_logits, operand_layout(SIZE))
-            done, stage = afresh(done), afresh(stage)
+            done = afresh(done)
+            stage = done % STAGES
             queries, grad_out = shared.queries.buffers.index(stage), shared.grad_outs.index(stage)
             if IS_PAIRED:
                 late = start_grad_q(shared, done - 1, WARPGROUP)
