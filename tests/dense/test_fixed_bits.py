@@ -9,13 +9,14 @@ from tools import launches
 from tools.targets import TARGETS
 
 OFFSETS = [0, 700, 701, 701, 1500, 2100]
+PACKED = dict(cu_seqlens_q=OFFSETS, cu_seqlens_k=OFFSETS, max_seqlen_q=799, max_seqlen_k=799)
 CASES = {  # query tokens, key tokens, heads, key heads, head size, options
     "plain": (2100, 2100, 6, 6, 128, {}),
     "causal groups": (1100, 2100, 8, 2, 128, dict(causal=True)),
     "queries with no keys": (2100, 900, 4, 2, 64, dict(causal=True)),
     "a right window": (2100, 2100, 4, 2, 64, dict(window=(-1, 300))),
     "padded": (1000, 2100, 4, 2, 128, dict(causal=True, lengths=[2100, 1333], starts=[400, 1])),
-    "packed": (2100, 2100, 4, 2, 128, dict(cu_seqlens_q=OFFSETS, cu_seqlens_k=OFFSETS)),
+    "packed": (2100, 2100, 4, 2, 128, PACKED | dict(layout="thd", causal=True)),
 }
 
 
@@ -29,7 +30,7 @@ def test_gradients_are_right_and_repeat(device, hopper, case):
     } | {"deterministic": True}
     qkv = random_qkv((2, queries, heads, size), (2, keys, key_heads, size), device=device)
     if "cu_seqlens_q" in options:
-        qkv, options = [x[0] for x in qkv], options | dict(layout="thd", causal=True)
+        qkv = [x[0] for x in qkv]
     qkv = [x.requires_grad_() for x in qkv]
     check_gradients(sa.attention, *qkv, **options)
     out = sa.attention(*qkv, **options)
