@@ -28,6 +28,10 @@ from sparse_attn.runtime.plans import planned
 from sparse_attn.runtime.recording import empty
 from sparse_attn.selection.summaries import PARTS
 
+# Numbers in the summaries. Scoring in the append's launch takes more registers, and with more
+# numbers than this, that costs more than the launch that it saves.
+MOST_SHARED = 2**24
+
 
 class Choice(NamedTuple):
     """The arguments of `select_blocks` that a cache keeps."""
@@ -113,7 +117,8 @@ def whole_step(q: Any, k: Any, v: Any, choice: tuple[Any, ...], *fields: Any) ->
     check_attending(cache, q, k, v, options)
     k, v = checked_tokens(cache, k, v)
     summarizes, kept = append_summarizes(cache, k.shape[1]), Choice(*choice)
-    if summarizes and kept.recent:  # the new token's block is forced, and needs no score
+    is_small = cache.summaries.numel() <= MOST_SHARED
+    if summarizes and kept.recent and is_small:  # the new token's block is then forced
         found = attend_to(cache, q, options, *write_and_choose(cache, q, k, v, kept, options))
     else:
         write(k, v, None, *cache)
