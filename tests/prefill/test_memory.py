@@ -15,7 +15,7 @@ def peak(run):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [2**15, 2**18])
-def test_scratch_does_not_grow_with_the_length(device, tokens):
+def test_scratch_stays_under_a_gibibyte(device, tokens):
     q = random_qkv((1, 1024, 8, 128), device=device)[0].repeat(1, tokens // 1024, 1, 1)
     qkv = [x.clone().requires_grad_() for x in (q, q[:, :, :2], q[:, :, 2:4])]
     own = torch.arange(tokens, device=device)[:, None] // 64
