@@ -134,11 +134,9 @@ def advance(work, block, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
 
 @triton.jit
 def columns(work, block, lanes, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
-    first, seen = work.columns.origin + block * CONFIG.BLOCK_N, work.columns.seen
-    own, start = first + lanes, work.columns.base + first
+    own, seen = work.columns.origin + block * CONFIG.BLOCK_N + lanes, work.columns.seen
     valid = (own >= seen.first) & (own < seen.end) if SEGMENT == MASKED else everywhere(lanes)
-    # Widened before the lanes are added, a thread's tokens share one address, and spare registers.
-    return (start if CONFIG.is_hopper else start.to(tl.int64)) + lanes, valid
+    return work.columns.base + own, valid
 
 
 @triton.jit
