@@ -6,6 +6,7 @@ import torch
 from torch.autograd import forward_ad
 
 import sparse_attn as sa
+from sparse_attn.kv_cache import steps
 from sparse_attn.runtime import checks
 from sparse_attn.testing import assert_accurate, random_qkv, references
 
@@ -50,11 +51,13 @@ def test_a_ragged_batch_grows_across_a_block(device, kernel_and_reference, optio
 
 
 @pytest.mark.parametrize("recent", [0, 1])
-def test_a_new_block_is_kept_for_its_score_or_by_force(device, recent):
+def test_a_new_block_is_kept_for_its_score_or_by_force(device, fresh_plans, recent):
     """Its key matches the query far better than any other. Scoring may run before the append."""
     cache, (q, k, v) = filled(device, (64, 32), budget=1, first=0, recent=recent), tokens(device, 1)
     k = 3 * q.unflatten(2, (2, 3)).sum(3)
-    assert torch.equal(cache.step(q, k, v), v.repeat_interleave(3, 2))
+    with mock.patch.object(steps, "write_and_choose", wraps=steps.write_and_choose) as together:
+        assert torch.equal(cache.step(q, k, v), v.repeat_interleave(3, 2))
+    assert together.called == bool(recent)  # the race itself need not show on any one run
 
 
 def test_a_full_budget_is_dense_attention(device):
