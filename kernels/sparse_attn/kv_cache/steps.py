@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_attn.calls import AppendCall
+from sparse_attn.calls import AppendCall, DecodeCall
 from sparse_attn.core.softmax import scale_or_default
 from sparse_attn.kv_cache.tensors import (
     CacheTensors,
@@ -21,7 +21,6 @@ from sparse_attn.ops.append import append
 from sparse_attn.ops.decode import DECODE
 from sparse_attn.ops.select import select, top
 from sparse_attn.ops.summaries import summarize
-from sparse_attn.runtime import checks
 from sparse_attn.runtime.autograd import tied
 from sparse_attn.runtime.backends import chosen
 from sparse_attn.runtime.plans import planned
@@ -87,27 +86,20 @@ def attend_sparsely(q: Tensor, choice: tuple[Any, ...], *fields: Any) -> tuple[T
     """Choose blocks for the last tokens' queries, and give the output and the lse."""
     options, cache = _unpacked(fields)
     summaries = cache.summaries, None, cache.block_size
-    chosen_blocks = select(q, *summaries, cache.ends, None, options.scale, *choice)
-    return attend_to(cache, q, options, *chosen_blocks)
-
-
-def attend_to(
-    cache: CacheTensors, q: Tensor, options: Options, blocks: Tensor, counts: Tensor,
-    bias: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    blocks, counts, bias = select(q, *summaries, cache.ends, None, options.scale, *choice)
     call = decode_call(cache, q, options)
     return DECODE(call._replace(blocks=blocks, counts=counts, bias=bias, is_distinct=True))
 
 
 def write_and_choose(
-    cache: CacheTensors, q: Tensor, k: Tensor, v: Tensor, choice: Choice, options: Options
-) -> tuple[Tensor, Tensor]:
-    """Append a token while the blocks are scored, which saves a launch. Gives lists and counts."""
-    scores = empty(q, cache.summaries.shape[:3], torch.float32)
-    scale = scale_or_default(checks.optional_number("scale", options.scale), q.shape[-1])
-    queries = q if q.ndim == 4 else q[:, None]
-    append(append_call(cache, k, v, None)._replace(scores=scores, q=queries, scale=scale))
-    return top(scores, cache.block_size, cache.ends, None, *choice[:4], 1)
+    cache: CacheTensors, call: DecodeCall, k: Tensor, v: Tensor, choice: Choice
+) -> DecodeCall:
+    """Append a token while the blocks are scored, to save a launch. Gives the call its lists."""
+    scores = empty(call.q, cache.summaries.shape[:3], torch.float32)
+    scale = scale_or_default(call.scale, call.q.shape[-1])
+    append(append_call(cache, k, v, None)._replace(scores=scores, q=call.queries, scale=scale))
+    blocks, counts = top(scores, cache.block_size, cache.ends, None, *choice[:4], 1)
+    return call._replace(blocks=blocks, counts=counts, is_distinct=True)
 
 
 @planned
@@ -119,13 +111,13 @@ def whole_step(q: Any, k: Any, v: Any, choice: tuple[Any, ...], *fields: Any) ->
     summarizes, kept = append_summarizes(cache, k.shape[1]), Choice(*choice)
     is_small = cache.summaries.numel() <= MOST_SHARED
     if summarizes and kept.recent and is_small:  # the new token's block is then forced
-        found = attend_to(cache, q, options, *write_and_choose(cache, q, k, v, kept, options))
+        out, lse = DECODE(write_and_choose(cache, decode_call(cache, q, options), k, v, kept))
     else:
         write(k, v, None, *cache)
         if not summarizes:
             summarize_last(cache, cache.lengths, k.shape[1])
-        found = attend_sparsely(q, choice, *fields)
-    return results("SparseCache.step", *found, options, k, v)
+        out, lse = attend_sparsely(q, choice, *fields)
+    return results("SparseCache.step", out, lse, options, k, v)
 
 
 def results(name: str, out: Tensor, lse: Tensor, options: Options, *inputs: Tensor | None) -> Any:
