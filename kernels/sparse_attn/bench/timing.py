@@ -13,6 +13,7 @@ CALLS_PER_GRAPH = 32  # at least
 CALLS_PER_BURST = 128
 HOST_ROUNDS = 15
 PAUSE_CYCLES = 3e6  # for each millisecond of a queued burst: over a millisecond on any GPU
+_shuffler = random.Random(0)  # one for all calls, so that a repeated run has other orders
 
 
 def _microseconds(run: Run, repeats: int, pause: int = 0) -> float:
@@ -37,12 +38,11 @@ def time_calls(
     With `queued`, the GPU first idles while the host queues the burst, so a slow host is not timed.
     """
     pause = int(queued * burst_ms * PAUSE_CYCLES)
-    names, shuffler = list(runs), random.Random(0)
-
+    names = list(runs)
     repeats = {name: math.ceil(1000 * burst_ms / _microseconds(runs[name], 1)) for name in names}
     times: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(rounds):
-        for name in shuffler.sample(names, len(names)):
+        for name in _shuffler.sample(names, len(names)):
             times[name].append(_microseconds(runs[name], repeats[name], pause))
     return {name: statistics.median(each) for name, each in times.items()}
 

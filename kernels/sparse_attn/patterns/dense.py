@@ -134,9 +134,11 @@ def advance(work, block, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
 
 @triton.jit
 def columns(work, block, lanes, SEGMENT: tl.constexpr, CONFIG: tl.constexpr):
-    own, seen = work.columns.origin + block * CONFIG.BLOCK_N + lanes, work.columns.seen
+    first, seen = work.columns.origin + block * CONFIG.BLOCK_N, work.columns.seen
+    own, start = first + lanes, work.columns.base + first
     valid = (own >= seen.first) & (own < seen.end) if SEGMENT == MASKED else everywhere(lanes)
-    return work.columns.base + own, valid
+    # Widened before the lanes are added, a thread's tokens share one address, and spare registers.
+    return (start if CONFIG.is_hopper else start.to(tl.int64)) + lanes, valid
 
 
 @triton.jit

@@ -127,8 +127,8 @@ def step_dropout(
     rows, columns = own_rows(work, CONFIG)[0], step_columns(work, cursor, SEGMENT, CONFIG)
     batch, q_base, k_base = work.batch, work.sequence.q_base, work.sequence.k_base
     if IS_TRANSPOSED:
-        queries, first_key = columns.tokens - q_base, rows.first - k_base
+        queries, first_key = (columns.tokens - q_base).to(tl.int32), rows.first - k_base
         return keep_factors(dropout, batch, head, queries, first_key, CONFIG.BLOCK_M).T
     else:
-        queries, first_key = rows.tokens - q_base, columns.first - k_base
+        queries, first_key = rows.tokens - q_base, (columns.first - k_base).to(tl.int32)
         return keep_factors(dropout, batch, head, queries, first_key, CONFIG.BLOCK_N)
