@@ -4,13 +4,8 @@ import pytest
 import torch
 
 import sparse_attn as sa
+from sparse_attn.bench.contest import with_peak_bytes
 from sparse_attn.testing import random_qkv
-
-
-def peak(run):
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    return run(), torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
 @pytest.mark.gpu
@@ -21,7 +16,7 @@ def test_scratch_stays_under_a_gibibyte(device, tokens):
     own = torch.arange(tokens, device=device)[:, None] // 64
     lists = (own * torch.arange(16, device=device) // 15).int().expand(1, 2, -1, -1)
     options = dict(block_size=64, query_block_size=1, causal=True)
-    out, forward = peak(lambda: sa.block_sparse_attention(*qkv, lists, **options))
-    grads, backward = peak(lambda: torch.autograd.grad(out, qkv, q))
+    out, forward = with_peak_bytes(lambda: sa.block_sparse_attention(*qkv, lists, **options))
+    grads, backward = with_peak_bytes(lambda: torch.autograd.grad(out, qkv, q))
     assert forward - out.nbytes < 2**30
     assert backward - 3 * sum(x.nbytes for x in grads) < 2**30  # each is summed in fp32 first

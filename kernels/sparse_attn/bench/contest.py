@@ -69,13 +69,16 @@ def race(
     """Check and time kernels that are long enough to call eagerly, and note their spare memory."""
     runs, results = admit(entrants, skip)
     for name, run in runs.items():
-        results[name] |= {"flops": flops[name], "extra_bytes": max(0, _peak(run) - result_bytes)}
+        extra = max(0, with_peak_bytes(run)[1] - result_bytes)
+        results[name] |= {"flops": flops[name], "extra_bytes": extra}
     return best_settings(results, time_calls(runs, burst_ms=burst_ms))
 
 
-def _peak(run: Run) -> int:
-    gc.collect()  # or garbage that is freed during the call would hide its own memory
+def with_peak_bytes(run: Run) -> tuple[Any, int]:
+    """A call's result, and the most memory that it holds at once."""
+    # Whatever an earlier call leaves to be freed during this one would hide as much.
+    torch.cuda.synchronize()
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    run()
-    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    return run(), torch.cuda.memory_stats()["requested_bytes.all.peak"] - before

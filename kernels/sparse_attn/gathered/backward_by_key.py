@@ -7,18 +7,20 @@ from sparse_attn.core.numerics import add_product, dot, round_to, row_products
 from sparse_attn.core.tensors import load_rows, padded, row_starts, store_rows
 from sparse_attn.gathered.rows import Rows, add_entry_sums, find_heads, masked_logits
 from sparse_attn.gathered.runs import find_chunk, find_share, gather_rows, load_block
-from sparse_attn.tiled.gradients import load_prepared, prepare_queries, recompute, through_softmax
+from sparse_attn.tiled.gradients import (
+    load_prepared,
+    prepare_queries,
+    program_tokens,
+    recompute,
+    through_softmax,
+)
 
 
 @triton.jit(do_not_specialize=["heads", "tokens"])
 def prepare_kernel(saved, forward, heads, tokens, CONFIG: tl.constexpr):
     """Each query's `log_sum` and `delta`."""
-    tiles = tl.cdiv(tokens, CONFIG.BLOCK_M)
-    batch_head, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    own = tile * CONFIG.BLOCK_M + tl.arange(0, CONFIG.BLOCK_M)
-    prepare_queries(
-        saved, forward, batch_head // heads, batch_head % heads, own, own < tokens, CONFIG
-    )
+    batch, head, own = program_tokens(heads, tokens, CONFIG.BLOCK_M)
+    prepare_queries(saved, forward, batch, head, own, own < tokens, CONFIG)
 
 
 @triton.jit

@@ -74,8 +74,8 @@ def attention(
         starts: ``[B]``; keys before it are padding. The default is 0.
         lengths: ``[B]``; keys from it on are padding, and it stands for ``Sk``.
         deterministic: Give every gradient the same bits on every run. Otherwise two are summed
-            in no fixed order, which is faster: q's on Hopper, and that of a bias that batch rows
-            or heads share. ``torch.use_deterministic_algorithms`` also sets this.
+            in no fixed order, which is usually faster: q's on Hopper, and that of a bias that
+            batch rows or heads share. ``torch.use_deterministic_algorithms`` also sets this.
         return_lse: Also return the log-sum-exp of each query's logits, before dropout.
 
     Returns:

@@ -43,6 +43,14 @@ class Queries(NamedTuple):
 
 
 @triton.jit
+def program_tokens(heads, tokens, COUNT: tl.constexpr):
+    """A program's batch row, head and COUNT tokens, in a kernel that passes once over a tensor."""
+    head, program = tl.program_id(0) % heads, tl.program_id(0) // heads
+    tiles = tl.cdiv(tokens, COUNT)
+    return program // tiles, head, program % tiles * COUNT + tl.arange(0, COUNT)
+
+
+@triton.jit
 def prepare_queries(saved, results, batch, head, tokens, valid, CONFIG: tl.constexpr):
     """Load a tile of queries, and work out and store its `log_sum` and `delta`."""
     out, lse, grad_lse = results

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from sparse_attn.core.tensors import store_rows
-from sparse_attn.tiled.gradients import prepare_queries
+from sparse_attn.tiled.gradients import prepare_queries, program_tokens
 
 ACCUM_ROWS = tl.constexpr(32)
 
@@ -20,14 +20,6 @@ ACCUM_ROWS = tl.constexpr(32)
 class Sizes(NamedTuple):
     head_dim: int
     head_dim_v: int
-
-
-@triton.jit
-def own_rows(heads, tokens):
-    """The batch row, head and ACCUM_ROWS tokens of a program in one of these small kernels."""
-    head, program = tl.program_id(0) % heads, tl.program_id(0) // heads
-    tiles = tl.cdiv(tokens, ACCUM_ROWS)
-    return program // tiles, head, program % tiles * ACCUM_ROWS + tl.arange(0, ACCUM_ROWS)
 
 
 @triton.jit
@@ -51,7 +43,7 @@ def row_number(saved, batch, head, tokens):
 @triton.jit(do_not_specialize=["heads", "tokens"])
 def preprocess(saved, results, dq_accum, heads, tokens, CONFIG: tl.constexpr):
     SIZE: tl.constexpr = CONFIG.head_dim
-    batch, head, rows = own_rows(heads, tokens)
+    batch, head, rows = program_tokens(heads, tokens, ACCUM_ROWS)
     prepare_queries(saved, results, batch, head, rows, rows < tokens, CONFIG)
     numbers = accum_number(row_number(saved, batch, head, rows), SIZE)
     addresses = accum_addresses(dq_accum, numbers, tl.arange(0, SIZE))
@@ -60,7 +52,7 @@ def preprocess(saved, results, dq_accum, heads, tokens, CONFIG: tl.constexpr):
 
 @triton.jit(do_not_specialize=["heads", "tokens"])
 def postprocess(saved, grad_q, factor, dq_accum, heads, tokens, SIZE: tl.constexpr):
-    batch, head, rows = own_rows(heads, tokens)
+    batch, head, rows = program_tokens(heads, tokens, ACCUM_ROWS)
     numbers = accum_number(row_number(saved, batch, head, rows), SIZE)
     addresses = accum_addresses(dq_accum, numbers, tl.arange(0, SIZE))
     total = tl.load(addresses, mask=rows[:, None] < tokens) * factor

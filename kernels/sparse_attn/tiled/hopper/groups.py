@@ -13,7 +13,8 @@ from sparse_attn.core.tensors import View, load_rows, store_rows, view
 from sparse_attn.runtime.launch import Launch
 from sparse_attn.runtime.recording import empty
 from sparse_attn.tiled.attention import Attention
-from sparse_attn.tiled.hopper.dq_accum import ACCUM_ROWS, own_rows
+from sparse_attn.tiled.gradients import program_tokens
+from sparse_attn.tiled.hopper.dq_accum import ACCUM_ROWS
 
 L2_BUDGET = 32 * 2**20  # of an H100's 50 MB
 
@@ -37,7 +38,7 @@ def make_parts(attention: Attention) -> Tensor:
 @triton.jit(do_not_specialize=["heads", "tokens"])
 def add_parts(parts, grad, heads, tokens, GROUP: tl.constexpr, SIZE: tl.constexpr):
     """In a fixed order, so that dK and dV have the same bits every time."""
-    batch, head, rows = own_rows(heads, tokens)
+    batch, head, rows = program_tokens(heads, tokens, ACCUM_ROWS)
     total = tl.zeros([ACCUM_ROWS, SIZE], tl.float32)
     for member in range(GROUP):
         total += load_rows(parts, batch, head * GROUP + member, rows, rows < tokens, SIZE)

@@ -5,7 +5,8 @@ it adds a step's dQ only when that one has. One more warp keeps watch, so that n
 waits on global memory. It is a third party to the exchange, whose stage is full only when this warp
 has arrived too, and is free only when the adds have been made.
 
-A program waits only for one with a lower number, which the GPU has therefore started.
+A program waits only for one with a lower number. An H100 starts programs in the order of their
+numbers, so that one already has an SM. CUDA does not promise this order.
 """
 
 from typing import Any, NamedTuple

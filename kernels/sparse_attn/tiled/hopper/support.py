@@ -56,7 +56,10 @@ def _lacking(attention: Attention) -> str | None:
 
 
 def wants_fixed_bits(backend: str, deterministic: bool) -> bool:
-    """PyTorch's switch asks for them too, unless it only warns and "hopper" was forced."""
+    """PyTorch's switch asks for them too, unless it only warns and "hopper" was forced.
+
+    `testing` sets it so, to fill new memory with NaN, and must still reach the unordered adds.
+    """
     is_on = torch.are_deterministic_algorithms_enabled()
     is_excused = backend == "hopper" and torch.is_deterministic_algorithms_warn_only_enabled()
     return deterministic or (is_on and not is_excused)
