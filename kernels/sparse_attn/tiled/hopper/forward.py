@@ -2,7 +2,8 @@
 
 One warp copies keys and values into shared memory. Two warpgroups own 64 queries each. A
 warpgroup starts this step's q·k product and the step before's value product together, and does its
-softmax while the tensor cores work on that second product and on the other warpgroup's.
+softmax while the tensor cores work on the other warpgroup's. (ptxas moves the loop's second wait up
+to its first. Holding it back gains nothing.)
 For blocks of 64, a program has one such warpgroup, and shares its SM with a second program.
 
 Programs are persistent (see `scheduler`), so one tile's first copies overlap the end of the last.
@@ -39,7 +40,7 @@ from sparse_attn.tiled.hopper.pipeline import (
     make_pipeline,
     producer_acquire,
 )
-from sparse_attn.tiled.hopper.registers import computed_by_now, uniform
+from sparse_attn.tiled.hopper.registers import uniform
 from sparse_attn.tiled.hopper.scheduler import (
     make_shared_index,
     next_tile,
@@ -146,8 +147,6 @@ def attend(shared, counts, work, steps, score_mod, WARPGROUP: gl.constexpr, CONF
             row_max, row_sum, scores, score_mod.outer
         )
 
-        weights = computed_by_now(weights)
-        consumer_wait(shared.v, step - 1)  # passes at once; ptxas lifts no wait above this loop
         acc, pending = warpgroup_mma_wait(0, deps=[pv, pending])
         consumer_release(shared.v, step - 1)
         pending = gl.convert_layout(weights.to(values.dtype), OPERAND)

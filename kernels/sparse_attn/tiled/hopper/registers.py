@@ -24,9 +24,3 @@ def afresh(number):
     """
     copy: gl.constexpr = "mov.b32 $0, $1;"
     return gl.inline_asm_elementwise(copy, "=r,r", [number], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def computed_by_now(tile):
-    """The same fp32 tile. The compiler would otherwise compute it only just before its use."""
-    return gl.inline_asm_elementwise("", "=f,0", [tile], gl.float32, is_pure=False, pack=1)
