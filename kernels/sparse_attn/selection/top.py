@@ -88,6 +88,8 @@ def plan_top(call: TopCall, results: Sequence[Tensor], device: Device) -> list[L
         *do_not_specialize(key_heads, blocks, parts, tiles_each * tile),
     )  # fmt: skip
     options = {"num_warps": warps} | pdl_options(device.has_pdl)
+    if held == 4096 and device.capability:
+        options["maxnreg"] = 168  # ptxas would stop at 128, and two programs could share an SM
     rounds, last = plan_rounds(scores, rows * parts, config, options) if is_long else ([], None)
     args = scores, last, lists, counts, lists.shape[2], config
     return [*rounds, Launch(keep_best, rows * parts, args, options)]
