@@ -1,3 +1,4 @@
+import functools
 import itertools
 import math
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 
 import sparse_attn as sa
+from sparse_attn.bench.contest import with_peak_bytes
 from sparse_attn.testing import check, check_gradients, random_qkv
 
 
@@ -208,14 +210,14 @@ def test_gradients_repeat_their_bits(device, bias_shape):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dropout_p", [0.0, 0.1])
 def test_memory_is_linear_in_length(device, dropout_p):
+    def both_passes(qkv, **options):
+        return torch.autograd.grad(sa.attention(*qkv, **options), qkv, qkv[0])
+
     modes = (False, None), (True, None), (True, (999, 0))
     for tokens, (deterministic, window) in itertools.product((2048, 16_384), modes):
         is_portable = dropout_p or window  # fixed bits with a left window take those kernels too
         most = 4.2 if is_portable else 6.3  # out, 3 grads, and Hopper's dQ in fp32
         qkv = [x.requires_grad_() for x in inputs(device, tokens, tokens, heads=(1, 1))]
-        torch.cuda.reset_peak_memory_stats()
-        # As requested: the allocator may hand out a larger block that another test left behind.
-        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         options = dict(dropout_p=dropout_p, deterministic=deterministic, window=window)
-        torch.autograd.grad(sa.attention(*qkv, **options), qkv, qkv[0])
-        assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before < most * qkv[0].nbytes
+        _, peak = with_peak_bytes(functools.partial(both_passes, qkv, **options))
+        assert peak < most * qkv[0].nbytes

@@ -75,7 +75,7 @@ def race(
 
 
 def with_peak_bytes(run: Run) -> tuple[Any, int]:
-    """A call's result, and the most memory that it holds at once."""
+    """A call's result, and the most bytes that it requests at once. Its blocks may be larger."""
     # Whatever an earlier call leaves to be freed during this one would hide as much.
     torch.cuda.synchronize()
     gc.collect()
