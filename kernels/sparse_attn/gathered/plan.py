@@ -153,8 +153,8 @@ def plan_backward(call: ListCall, tensors: Backward, device: Device) -> list[Lau
         kernel, results = dkv_by_key, (*grads[1:3], scale)
         programs = call.sequences * attention.k.shape[1] * key_blocks(call)
     else:
-        batch, heads, tokens, _ = attention.q.shape
-        tiles = (1 if attention.is_packed else batch) * heads * triton.cdiv(tokens, config.BLOCK_M)
+        _, heads, tokens, _ = attention.q.shape
+        tiles = attention.programs_over(attention.q, config.BLOCK_M)
         first = Launch(prepare_kernel, tiles, (saved, forward, heads, tokens, config), {})
         kernel, results = backward_by_key, (*grads, scale)
         programs = call.sequences * sets * chunks.per_set * shares

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import triton
 from torch import Tensor
 
 from sparse_attn.core.dropout import Dropout
@@ -37,6 +38,11 @@ class Attention(NamedTuple):
     @property
     def factor(self) -> float:
         return scale_or_default(self.scale, self.q.shape[3])
+
+    def programs_over(self, x: Tensor, count: int) -> int:
+        """The grid of a kernel that passes over q or k with `program_tokens`, `count` at a time."""
+        batch, heads, tokens, _ = x.shape
+        return (1 if self.is_packed else batch) * heads * triton.cdiv(tokens, count)
 
     def score_mod(self) -> TiledScoreMod:
         common = make_score_mod(self.factor, self.softcap, self.slopes, self.bias is not None)

@@ -47,7 +47,7 @@ def add_parts(parts, grad, heads, tokens, GROUP: tl.constexpr, SIZE: tl.constexp
 
 def plan_sum(attention: Attention, parts: Tensor, grad: View) -> Launch:
     """Rows that are in no packed sequence get junk, which the guard then replaces."""
-    batch, heads, tokens, size = attention.k.shape
-    programs = (1 if attention.is_packed else batch) * heads * triton.cdiv(tokens, ACCUM_ROWS.value)
+    _, heads, tokens, size = attention.k.shape
+    programs = attention.programs_over(attention.k, ACCUM_ROWS.value)
     args = view(parts), grad, heads, tokens, parts.shape[1] // heads, size
     return Launch(add_parts, programs, args, {})

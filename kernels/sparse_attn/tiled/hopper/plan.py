@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from sparse_attn.core.fill import plan_fill
@@ -57,7 +56,8 @@ def plan_hopper_backward(
     (batch, heads, tokens, size), factor = attention.q.shape, attention.factor
     rows = (1 if attention.is_packed else batch) * heads
     dq_accum = empty(attention.q, (rows * saved.log_sums.data.shape[2], size), torch.float32)
-    programs, rest = rows * triton.cdiv(tokens, ACCUM_ROWS.value), (dq_accum, heads, tokens)
+    programs = attention.programs_over(attention.q, ACCUM_ROWS.value)
+    rest = dq_accum, heads, tokens
 
     keys = attention.warpgroups * ROWS
     tiling, config = attention.lay_out(Blocks(keys, BLOCK_N.value, True, True, is_ordered))
