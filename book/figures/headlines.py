@@ -24,9 +24,12 @@ def headlines(report: dict[str, Any]) -> list[tuple[str, str]]:
             f"At worst {least} cuDNN, on the case {worst}"
         )
 
-    def lists(case: str, rival: str) -> str:
-        forward, backward = (over(x, case, rival) for x in ("prefill", "prefill_backward"))
-        return f"{forward} {rival} forward, and {backward} backward"
+    def lists(rival: str, *cases: str) -> str:
+        forward, backward = (
+            statistics.geometric_mean(speed_up(report[suite][case], rival) for case in cases)
+            for suite in ("prefill", "prefill_backward")
+        )
+        return f"{forward:.2f}× {rival} forward, and {backward:.2f}× backward"
 
     def generating(rival: str, mode: str) -> str:
         return over("generate", "8B-128K", f"stock {rival}, {mode}", f"sparse_attn, {mode}")
@@ -56,13 +59,16 @@ def headlines(report: dict[str, Any]) -> list[tuple[str, str]]:
             f"{over('first_token', '8B-128K-prompt', 'stock SDPA', 'sparse_attn, 15% kept')} "
             "the stock model",
         ),
-        ("Lists of blocks of 128, at 64K tokens", lists("128-grouped", "FlashAttention-4")),
-        ("Lists of blocks of 64, at 32K tokens", lists("64", "ThunderKittens")),
+        (
+            "Lists of blocks of 128 at 64K tokens, on the geometric mean of three cases",
+            lists("FlashAttention-4", "128-grouped", "128", "128-uneven"),
+        ),
+        ("Lists of blocks of 64, at 32K tokens", lists("ThunderKittens", "64")),
         (
             "A list for each of 32K tokens, with 32 query heads on 2 key heads",
-            lists("token-32/2", "fla"),
+            lists("fla", "token-32/2"),
         ),
-        ("The same on 8 key heads", lists("token-32/8", "dense cuDNN")),
+        ("The same on 8 key heads", lists("dense cuDNN", "token-32/8")),
         (
             "Sliding tiles on 18×48×80",
             f"{kittens} ThunderKittens' kernel, {flex} FlexAttention, {cudnn} dense cuDNN",
